@@ -17,7 +17,7 @@ FOREIGN = (
     *("GPURAIL_", "SLURM", "PBS_", "LSB_", "FLUX_", "OMPI_", "PMI", "MPI_", "PALS_", "JSM_"),
     *("CUDA_", "ROCR_", "HIP_", "GPU_DEVICE", "UCX_", "NCCL_", "FI_", "OMP_", "MASTER_", "LOCAL_"),
     *("APPTAINERENV_", "SINGULARITYENV_", "TORCHELASTIC_", "COLUMNS", "WSL_", "GLOO_", "RAPIDS_"),
-    "DASK_",
+    *("DASK_", "NOMAD_", "KUBE", "SBATCH_", "LSF_"),
 )
 
 

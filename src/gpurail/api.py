@@ -5,7 +5,7 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpurail.base.config import Bind, Visible, load_settings
 from gpurail.base.errors import CommandError, GpurailError, InputError, PlacementError, shell_status
@@ -25,7 +25,8 @@ from gpurail.reporting.merge import merge
 from gpurail.reporting.model import Job, Report
 from gpurail.reporting.query import Moment, make_query
 from gpurail.schedulers import engine
-from gpurail.schedulers.spec import JobSpec, parse_limit
+from gpurail.schedulers.directory import Directory
+from gpurail.schedulers.spec import JobSpec, parse_limit, with_defaults
 from gpurail.topology.load import read_topology
 from gpurail.topology.pairing import Topology
 from gpurail.usage.record import Record
@@ -232,8 +233,17 @@ def submit(
     preemptible: bool = False,
     elastic: bool = False,
     on: str | None = None,
+    nodes: int = 1,
+    queue: str | None = None,
+    qos: str | None = None,
+    image: str | None = None,
+    env: Mapping[str, str] | None = None,
+    options: str | Sequence[str] = (),
+    bare: bool = False,
+    dry_run: bool = False,
 ) -> str:
-    """Queues a list of words, and gives the job's id."""
+    """Queues a list of words, and gives the job's id: with `dry_run`, its script or manifest."""
+    settings = load_settings()
     spec = JobSpec(
         commands=[_words(command)],
         directory=os.getcwd(),
@@ -248,27 +258,37 @@ def submit(
         after=tuple(texts(after)),
         preemptible=preemptible,
         elastic=elastic,
+        nodes=nodes,
+        queue=queue,
+        qos=qos,
+        image=image,
+        variables=dict(env or {}),
+        options=tuple(texts(options)),
+        bare=bare,
+        visible=settings.visible,
     )
-    return _engine(on).submit(spec, _log.warning)[0]
+    profile = engine.choose(on, settings, _log.info)
+    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile)
+    return chosen.describe(spec, _log.warning) if dry_run else chosen.submit(spec, _log.warning)[0]
 
 
-def jobs(*ids: str) -> tuple[QueuedJob, ...]:
-    """These jobs, or else all that are in the queue and your own that have ended."""
-    return tuple(_engine().jobs(ids))
+def jobs(*ids: str, on: str | None = None) -> tuple[QueuedJob, ...]:
+    """These jobs, or else all yours, with all that are in this machine's queue."""
+    return tuple(_directory(on).jobs(ids))
 
 
 def logs(id: str, *, follow: bool = False) -> str:
     """A queued job's output and errors: so far, or with `follow` once it has ended."""
-    return b"".join(_engine().logs(id, _log.info, follow=follow)).decode(errors="replace")
+    return b"".join(_directory().logs(id, follow=follow)).decode(errors="replace")
 
 
-def wait(*ids: str) -> int:
+def wait(*ids: str, on: str | None = None) -> int:
     """For these jobs, or all yours. Gives the exit status of the first that did not succeed."""
-    return engine.exit_status(_engine().wait(ids))
+    return engine.exit_status(_directory(on).wait(ids))
 
 
 def cancel(id: str, *more: str) -> None:
-    _engine().cancel((id, *more), _log.info)
+    _directory().cancel((id, *more))
 
 
 def env_create(
@@ -316,8 +336,8 @@ def lab_down(host: str | None = None, *, name: str | None = None, forget: bool =
     lab.down(lab.Way(host, name), forget=forget)
 
 
-def _engine(name: str | None = None) -> engine.Engine:
-    return engine.choose(name, load_settings())
+def _directory(on: str | None = None) -> Directory:
+    return Directory(load_settings(), on, _log.info)
 
 
 def _words(command: Sequence[_Path]) -> list[str]:

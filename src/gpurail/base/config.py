@@ -11,6 +11,7 @@ from gpurail.base.errors import InputError, suggest
 from gpurail.base.text import read_text
 
 CONFIG_VERSION = 1
+PROFILES = "profiles"  # a table that only commands with --on read
 
 Visible = Literal["own", "all", "rotated"]
 Bind = Literal["all", "none"]
@@ -31,8 +32,10 @@ class Settings(msgspec.Struct, frozen=True):
     bind: Bind = "all"
     uuids: bool = False
     quiet: bool = False
+    torch_env: bool = False
+    on: str | None = None
     poll_seconds: Annotated[float, msgspec.Meta(ge=0.05, le=8)] = 5.0
-    scheduler: Literal["auto", "slurm", "pbs", "none"] = "auto"
+    scheduler: Literal["auto", "slurm", "pbs", "lsf", "none"] = "auto"
     scheduler_seconds: Annotated[float, msgspec.Meta(gt=0, le=86400)] = 60.0
     gpus_per_node: Annotated[int, msgspec.Meta(ge=0, le=256)] = 0
     gpu_hour_rate: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
@@ -54,7 +57,8 @@ _EXPECTED = {
     "bind": "all or none",
     "uuids": _SWITCH,
     "quiet": _SWITCH,
-    "scheduler": "auto, slurm, pbs or none",
+    "torch_env": _SWITCH,
+    "scheduler": "auto, slurm, pbs, lsf or none",
     "scheduler_seconds": "a number above 0",
     "gpus_per_node": "a whole number from 0 to 256",
     "gpu_hour_rate": "a number, without a currency",
@@ -86,7 +90,8 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     return {key: _checked(key, environ[n], n) for key, n in names.items() if environ.get(n)}
 
 
-def _from_file(path: str, *, skip_unknown: bool) -> dict[str, Any]:
+def read_table(path: str) -> dict[str, Any]:
+    """A missing file is an empty one."""
     if not os.path.isfile(path):
         return {}
     import tomllib
@@ -97,7 +102,12 @@ def _from_file(path: str, *, skip_unknown: bool) -> dict[str, Any]:
         raise InputError(f'{path} is not valid TOML: {error}. Write: key = "value"') from None
     if table.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
         raise InputError(f"{path}: this gpurail reads only `version = {CONFIG_VERSION}`.")
-    known = Settings.__struct_fields__
+    return table
+
+
+def _from_file(path: str, *, skip_unknown: bool) -> dict[str, Any]:
+    table, known = read_table(path), Settings.__struct_fields__
+    table.pop(PROFILES, None)
     for key in table:
         if key not in known and not skip_unknown:
             raise InputError(f"{path}: unknown setting '{key}'. {suggest(key, known)}")

@@ -27,7 +27,7 @@ def from_json(data: bytes | str, kind: type[T]) -> T:
     return msgspec.json.decode(data, type=kind, dec_hook=_decode_extra)
 
 
-def load_document(text: str, kind: type[T], name: str, version: int) -> T:
+def load_document(text: str | bytes, kind: type[T], name: str, version: int) -> T:
     """Read a document whose `format` is `name`, at any version up to `version`."""
     try:
         header = msgspec.json.decode(text, type=_Header)
@@ -45,7 +45,9 @@ def load_document(text: str, kind: type[T], name: str, version: int) -> T:
         raise InputError(f"it is cut short or damaged ({error})") from None
 
 
-def write_atomically(path: str, data: bytes | Iterable[bytes], mode: int = 0o666) -> None:
+def write_atomically(
+    path: str, data: bytes | Iterable[bytes], mode: int = 0o666, *, durable: bool = True
+) -> None:
     """Replace `path` in one step. The temporary name is random, since NFS hosts share pids."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name[:100]}.{os.urandom(6).hex()}")
@@ -53,7 +55,8 @@ def write_atomically(path: str, data: bytes | Iterable[bytes], mode: int = 0o666
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -6,7 +6,7 @@ STANDALONE = "run"
 
 
 class JobId(msgspec.Struct, frozen=True):
-    """`engine` is slurm, pbs, lsf, flux, or `run` for a job that no engine started."""
+    """`engine` is one that `submit` knows, flux, or `run` for a job that no engine started."""
 
     engine: str
     cluster: str

@@ -7,7 +7,7 @@ from gpurail.base.errors import InputError
 from gpurail.base.text import plural
 from gpurail.cli.options import Parser
 from gpurail.cli.output import say
-from gpurail.schedulers import engine
+from gpurail.schedulers.directory import Directory
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -16,11 +16,11 @@ def main(arguments: Sequence[str]) -> int:
         "cancel", "ID... | --all", description, "  gpurail cancel 12 13\n  gpurail cancel --all"
     )
     parser.add_argument("ids", metavar="ID", nargs="*", default=[])
-    parser.add_argument("--all", action="store_true", help="all your own")
-    parser.add_machine()
+    parser.add_argument("--all", action="store_true", help="all that you sent with gpurail submit")
+    parser.add_jobs_filter()
     flags = parser.read(arguments)
     if bool(flags.ids) == flags.all:
         raise InputError("name the jobs to cancel, or else give --all.")
-    chosen = engine.choose(None, load_settings(machine=flags.machine, sysfs=flags.sysfs))
-    say(f"cancelled {plural(len(chosen.cancel(flags.ids, say)), 'job')}")
+    chosen = Directory(load_settings(machine=flags.machine, sysfs=flags.sysfs), flags.on, say)
+    say(f"cancelled {plural(len(chosen.cancel(flags.ids)), 'job')}")
     return 0

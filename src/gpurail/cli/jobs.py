@@ -10,23 +10,26 @@ from gpurail.base.units import format_duration
 from gpurail.broker.messages import Listed
 from gpurail.cli.long_table import long_table, terminal_width
 from gpurail.cli.options import Parser
-from gpurail.cli.output import emit, emit_all, emit_json
+from gpurail.cli.output import emit, emit_all, emit_json, say
 from gpurail.schedulers import engine
+from gpurail.schedulers.directory import Directory
 
 _MOST_WAITING, _MOST_ENDED = 20, 10
 
 
 def main(arguments: Sequence[str]) -> int:
-    description = "List the jobs in the queue, with why each waits, and yours that have ended."
+    description = (
+        "List your jobs on every engine, and why each waits. This machine's queue is shown whole."
+    )
     parser = Parser(
         "jobs", "[ID...] [options]", description, "  gpurail jobs\n  gpurail jobs 12 --format json"
     )
     parser.add_argument("ids", metavar="ID", nargs="*", default=[], help="only these")
     parser.add_argument("--all", action="store_true", help="leave none out of the table")
     parser.add_format()
-    parser.add_machine()
+    parser.add_jobs_filter()
     flags = parser.read(arguments)
-    jobs = engine.choose(None, load_settings(machine=flags.machine, sysfs=flags.sysfs)).jobs(
+    jobs = Directory(load_settings(machine=flags.machine, sysfs=flags.sysfs), flags.on, say).jobs(
         flags.ids
     )
     if flags.format == "json":
@@ -47,7 +50,7 @@ def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
     )
     now, width = time.time(), terminal_width(None)
     columns: dict[str, list[str]] = {
-        ">Job": [job.id.rpartition(":")[2] for job in shown],
+        ">Job": [_short_id(job.id) for job in shown],
         "Name": [job.name[:20] for job in shown],
         "User": [job.user for job in shown],
         "GPUs": [_gpus(job) for job in shown],
@@ -59,7 +62,7 @@ def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
     said = None
     for job, row in zip(shown, rows, strict=True):
         yield row
-        notes = [*_why(job), *(f"warning: {each}" for each in job.warnings)]
+        notes = [*_why(job), *(f"warning: {w}" for w in job.warnings if w != job.reason)]
         if notes != said:  # like jobs in a row have one reason
             yield from (printable(f"     {note}") for note in notes)
         said = notes
@@ -71,13 +74,19 @@ def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
     )
 
 
+def _short_id(whole: str) -> str:
+    name, _, native = whole.split(":", 2)
+    return native if name == "local" else f"{name}:{native}"
+
+
 def _stage(job: Listed) -> int:
-    return 0 if job.end else 1 if job.state == "running" else 2
+    return 0 if engine.has_ended(job) else 1 if job.state == "running" else 2
 
 
 def _gpus(job: Listed) -> str:
     if not job.gpus:
-        return f"wants {job.asks}" if job.state == "queued" else "-"
+        held = job.asks if job.start and not job.id.startswith("local:") else ""
+        return (job.asks and f"wants {job.asks}" if job.state == "queued" else held) or "-"
     labels = ",".join(each.removeprefix("GPU ")[:12] for each in job.gpus)
     return labels if job.share == 1 else f"{job.share:g} of {labels}"
 

@@ -27,6 +27,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str], *, intermixed: bool = True) -> argparse.Namespace:
         known = self._option_string_actions
+        arguments = _with_values_joined(arguments) if "--option" in known else arguments
         parse = self.parse_known_intermixed_args if intermixed else self.parse_known_args
         values, rest = parse(arguments)
         if rest and (flag := rest[0].partition("=")[0]).startswith("-") and flag not in known:
@@ -71,6 +72,28 @@ class Parser(argparse.ArgumentParser):
             "--preemptible", action="store_true", help="borrow idle GPUs, until their owner returns"
         )
 
+    def add_engine(self, about: str) -> Callable[..., object]:
+        """Gives the function that adds to that group."""
+        add = self.add_argument_group("engine").add_argument
+        add("--on", metavar="ENGINE", help=about)
+        add("--nodes", metavar="N", type=int, help="default: 1")
+        add("--time", metavar="TIME", help="stop it after this, such as 90m; it may start sooner")
+        add("--queue", metavar="NAME", help="the partition, queue or node pool")
+        add("--qos", metavar="NAME", help="Slurm's quality of service")
+        add(
+            "-O",
+            "--option",
+            metavar="TEXT",
+            action="append",
+            dest="options",
+            help="the engine's own, such as -O --exclusive",
+        )
+        return add
+
+    def add_jobs_filter(self) -> None:
+        self.add_argument("--on", metavar="ENGINE", help="keep to this engine or profile")
+        self.add_machine()
+
     def add_machine(self) -> None:
         self.add_argument(
             "--machine",
@@ -93,6 +116,17 @@ class Parser(argparse.ArgumentParser):
 
     def add_output(self) -> None:
         self.add_argument("-o", "--output", metavar="FILE", help="write the result to FILE")
+
+
+def _with_values_joined(arguments: Sequence[str]) -> list[str]:
+    """An engine's option begins with a dash, so argparse would take it for one of ours."""
+    words = list(arguments)
+    for place, word in enumerate(words):
+        if word == "--":
+            break
+        if word in ("-O", "--option") and words[place + 1 :][:1] not in ([], ["--"]):
+            words[place : place + 2] = [f"--option={words[place + 1]}"]
+    return words
 
 
 def users_environment() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """`gpurail run`."""
 
 import argparse
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,15 +9,16 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict
 
 from gpurail.base.config import has_shared_queue, load_settings
-from gpurail.base.errors import InputError
+from gpurail.base.errors import InputError, shell_status
 from gpurail.cli import plan_text
 from gpurail.cli.options import Parser, users_environment
 from gpurail.cli.output import emit, emit_json, say, warn
 from gpurail.launch.command import locate
-from gpurail.launch.plan import Plan, make_plan
+from gpurail.launch.engines import TICKET
+from gpurail.launch.plan import Plan, check_count, make_plan
 from gpurail.launch.run import run, warnings
 from gpurail.launch.situation import Situation, survey
-from gpurail.placement.request import Request, parse
+from gpurail.placement.request import Request, as_flags, parse
 
 if TYPE_CHECKING:
     from gpurail.broker.foreground import Foreground
@@ -26,18 +28,20 @@ _EXAMPLES = """\
   gpurail run --ranks 4 --require 'memory >= 40GiB' -- python ddp.py
   srun gpurail run -- ./app
   gpurail run --machine gb300 --ranks 4 --dry-run"""
+_SETTINGS = ("machine", "sysfs", "visible", "bind", "uuids", "quiet", "torch_env")
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = _parser().read(arguments, intermixed=False)
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     request = Request(**{name: getattr(flags, name) for name in Request.__struct_fields__})
-    names = ("machine", "sysfs", "visible", "bind", "uuids", "quiet")
-    settings = load_settings(**{name: getattr(flags, name) for name in names})
+    settings = load_settings(**{name: getattr(flags, name) for name in _SETTINGS})
     environ = users_environment()
     if not command and not flags.dry_run:
         raise InputError("no command was given. Put it after --, as in: gpurail run -- python x.py")
     path = "" if flags.dry_run else locate(command, environ)
+    if flags.launcher and not flags.dry_run:
+        return _everywhere(flags, request, command, environ)
     situation = survey(settings, environ)
     lease = None if flags.dry_run else _from_queue(situation, request, flags, command)
     if lease:
@@ -60,6 +64,8 @@ def main(arguments: Sequence[str]) -> int:
     if speaks:
         say(plan_text.opening_line(plan))
     outcome = run(plan, path, command, warn, lease.release if lease else None)
+    if outcome.returncode and outcome.record and TICKET in environ:
+        _note_failure(environ[TICKET], shell_status(outcome.returncode))
     if speaks and outcome.record:
         try:
             from gpurail.reporting.summary import closing_lines
@@ -75,6 +81,27 @@ def main(arguments: Sequence[str]) -> int:
     os._exit(outcome.returncode - (outcome.returncode >> 31 << 32))  # Windows' have 32 bits
 
 
+def _note_failure(ticket: str, status: int) -> None:
+    """The first rank to fail gives the job's status. A launcher may give a later one's."""
+    with contextlib.suppress(OSError), open(os.path.join(ticket, "failure"), "x") as file:
+        file.write(str(status))
+
+
+def _everywhere(
+    flags: argparse.Namespace, request: Request, command: Sequence[str], environ: dict[str, str]
+) -> int:
+    from gpurail.launch import everywhere
+
+    words = as_flags(request) + [f"--machine={name}" for name in flags.machine or ()]
+    given = {name: getattr(flags, name) for name in _SETTINGS[1:]}
+    words += [f"--{name}={value}" for name, value in given.items() if isinstance(value, str)]
+    words += ["--quiet"] * bool(flags.quiet) + {True: ["--uuids"], False: ["--no-uuids"]}.get(
+        flags.uuids, []
+    )
+    check_count(flags.ranks)
+    return everywhere.run(flags.launcher, flags.ranks or 1, [*words, "--", *command], environ)
+
+
 def _from_queue(
     situation: Situation, request: Request, flags: argparse.Namespace, command: Sequence[str]
 ) -> "Foreground | None":
@@ -82,10 +109,11 @@ def _from_queue(
     if not (flags.wait or is_part or has_shared_queue(situation.settings)):
         return None
     from gpurail.broker import foreground, fractions
+    from gpurail.broker.model import WHOLE
 
     name, team = os.path.basename(command[0]), (flags.account, flags.preemptible)
     lease = foreground.take(situation, request, flags.ranks, name, team, flags.wait, warn)
-    if lease and lease.grant.share < 1000:
+    if lease and lease.grant.share < WHOLE:
         say(fractions.describe(situation.environ))
     return lease
 
@@ -110,6 +138,17 @@ def _parser() -> Parser:
     add("--oversubscribe", action="store_true", help="let ranks share GPUs")
     add = parser.add_argument_group("binding").add_argument
     add("--ranks", metavar="N", type=int, help="start N processes, with torchrun's variables")
+    add(
+        "--torch-env",
+        action="store_true",
+        default=None,
+        help="give torchrun's variables to srun's or MPI's ranks",
+    )
+    add(
+        "--launcher",
+        choices=("mpiexec", "pbs_tmrsh", "blaunch", "ssh"),
+        help="in a PBS or LSF job: run on each of its nodes",
+    )
     add(
         "--visible",
         choices=("own", "all", "rotated"),

@@ -8,17 +8,21 @@ from gpurail.base.config import load_settings
 from gpurail.base.errors import InputError
 from gpurail.base.text import read_text
 from gpurail.cli.options import Parser, users_environment
-from gpurail.cli.output import emit, say
+from gpurail.cli.output import emit, emit_bytes, say
 from gpurail.placement.request import Request
 from gpurail.schedulers import engine
-from gpurail.schedulers.spec import JobSpec, parse_limit, sweep
+from gpurail.schedulers.profiles import ENGINES
+from gpurail.schedulers.spec import JobSpec, parse_limit, parse_variables, sweep, with_defaults
 
 _DESCRIPTION = """\
-Queue a command, and print its id. It later runs in this folder, with these
-variables, bound and metered as by `gpurail run`."""
+Queue a command, here or on a cluster, and print its id. It later runs bound and
+metered as by `gpurail run`: in this folder and with these variables, except in
+a container."""
 _EXAMPLES = """\
   gpurail submit --gpus 2 --time 4h -- python train.py
   gpurail submit --gpus 0.25 --file sweep.txt
+  gpurail submit --on slurm --nodes 2 --gpus 4 --ranks 4 -- python ddp.py
+  gpurail submit --on kubernetes --image pytorch/pytorch --dry-run -- python t.py
   gpurail submit --gpus 2-8 --elastic --preemptible -- torchrun --nproc-per-node=gpu t.py"""
 
 
@@ -30,18 +34,27 @@ def main(arguments: Sequence[str]) -> int:
     if not (commands := sweep(read_text(flags.file, 16 << 20)) if flags.file else [command]):
         raise InputError(f"{flags.file} has no command. Write one on each line.")
     as_given = ("ranks", "name", "account", "priority", "retries", "preemptible", "elastic")
+    settings = load_settings(machine=flags.machine, sysfs=flags.sysfs, visible=flags.visible)
+    environ = users_environment()
     spec = JobSpec(
         commands=commands,
         directory=os.getcwd(),
-        environ=users_environment(),
+        environ=environ,
+        nodes=1 if flags.nodes is None else flags.nodes,
+        variables=parse_variables(flags.env, environ),
+        options=flags.options or (),
+        visible=settings.visible,
         request=Request(**{name: getattr(flags, name) for name in Request.__struct_fields__}),
         limit_s=parse_limit(flags.time),
         after=[job for each in flags.after for job in each.replace(",", " ").split()],
-        **{name: getattr(flags, name) for name in as_given},
+        **{name: getattr(flags, name) for name in (*as_given, "queue", "qos", "image", "bare")},
     )
-    settings = load_settings(machine=flags.machine, sysfs=flags.sysfs, visible=flags.visible)
-    chosen = engine.choose(flags.on, settings)
-    emit(chosen.describe(spec) if flags.dry_run else "\n".join(chosen.submit(spec, say)) + "\n")
+    profile = engine.choose(flags.on, settings, say)
+    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile)
+    if flags.dry_run:
+        emit_bytes([os.fsencode(chosen.describe(spec, say))])
+    else:
+        emit("".join(f"{job}\n" for job in chosen.submit(spec, say)))
     return 0
 
 
@@ -54,14 +67,16 @@ def _parser() -> Parser:
     add = parser.add_argument_group("job").add_argument
     add("-f", "--file", help="a job for each line of this file, or of - for standard input")
     add("--name", help="others see it (default: the program's)")
-    add("--time", metavar="TIME", help="stop it after this, such as 90m; it may then start sooner")
+    add("-e", "--env", metavar="NAME[=VALUE]", action="append", default=[], help="set a variable")
     add("--priority", metavar="N", type=int, default=0, help="among your own jobs; highest first")
     add("--retries", metavar="N", type=int, default=0, help="run it again if it fails")
     add("--after", metavar="ID", action="append", default=[], help="once that job has succeeded")
     add("--elastic", action="store_true", help="restart it larger or smaller, within MIN-MAX")
     parser.add_team(add)
-    parser.add_argument("--on", choices=engine.ENGINES, help="default: local")
-    parser.add_argument("--dry-run", action="store_true", help="show what would be queued")
+    add = parser.add_engine(f"{', '.join(ENGINES)} or a profile (default: the one here)")
+    add("--image", help="a container's; Apptainer runs it on Slurm, PBS and LSF")
+    add("--bare", action="store_true", help="run it once, unbound: it starts its own ranks")
+    parser.add_argument("--dry-run", action="store_true", help="print the script or manifest")
     parser.add_machine()
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

@@ -6,6 +6,7 @@ from gpurail.base.config import load_settings
 from gpurail.cli.options import Parser
 from gpurail.cli.output import say
 from gpurail.schedulers import engine
+from gpurail.schedulers.directory import Directory
 
 _MOST_NAMED = 5
 
@@ -13,10 +14,12 @@ _MOST_NAMED = 5
 def main(arguments: Sequence[str]) -> int:
     description = "Wait for jobs to end, and exit as the first of them that failed."
     parser = Parser("wait", "[ID...]", description, "  gpurail wait 12\n  gpurail wait")
-    parser.add_argument("ids", metavar="ID", nargs="*", default=[], help="default: all yours")
-    parser.add_machine()
+    parser.add_argument(
+        "ids", metavar="ID", nargs="*", default=[], help="default: all that you sent"
+    )
+    parser.add_jobs_filter()
     flags = parser.read(arguments)
-    jobs = engine.choose(None, load_settings(machine=flags.machine, sysfs=flags.sysfs)).wait(
+    jobs = Directory(load_settings(machine=flags.machine, sysfs=flags.sysfs), flags.on, say).wait(
         flags.ids
     )
     failed = [job for job in jobs if job.state != "succeeded"]

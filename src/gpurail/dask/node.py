@@ -21,12 +21,12 @@ from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.host import node_name, user_id
 from gpurail.base.scratch import SHORT, private_folder
 from gpurail.base.units import format_size
-from gpurail.dask import placing, spread, transport, zygote
+from gpurail.dask import placing, transport, zygote
 from gpurail.dask.documents import NodeReport, Orders, Variables
 from gpurail.dask.folder import Folder
 from gpurail.dask.placing import LEAST_MEMORY, Place
 from gpurail.devices import cuda
-from gpurail.launch import launchers
+from gpurail.launch import launchers, nodes
 from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.plan import Plan
 from gpurail.launch.run import meter_for, warnings
@@ -65,7 +65,7 @@ def main() -> NoReturn:
 
 def _number(orders: Orders) -> int:
     if orders.launcher == "srun":
-        return spread.position(orders.nodes, "", os.environ["SLURMD_NODENAME"]) or 0
+        return nodes.position(orders.nodes, "", os.environ["SLURMD_NODENAME"]) or 0
     return launchers.detect(os.environ).world_rank
 
 
@@ -107,10 +107,7 @@ def _situation(folder: Folder, orders: Orders, number: int) -> Situation:
     situation = survey(settings, os.environ)
     sees_more = len(situation.allocation.gpus) > orders.visible_gpus
     if orders.visibility and orders.launcher != "srun" and not has_own_limit and sees_more:
-        raise GpurailError(
-            f"the job holds only some GPUs, and {orders.launcher} does not say which of this "
-            "node's. Use the engine's own --launcher, or ask for whole nodes"
-        )
+        raise GpurailError(nodes.UNKNOWN_GPUS.format(launcher=orders.launcher))
     return situation
 
 

@@ -18,7 +18,6 @@ _PREFERRED: dict[str, tuple[Launcher, ...]] = {
     "pbs": ("mpiexec", "pbs_tmrsh", "ssh"),
     "lsf": ("blaunch", "ssh"),
 }
-_ONLY_IN = {"srun": "slurm", "pbs_tmrsh": "pbs", "blaunch": "lsf"}
 
 
 class Spread(NamedTuple):
@@ -33,10 +32,8 @@ class Spread(NamedTuple):
 def choose(situation: Situation, wanted: Launcher | None, warn: Warn) -> Spread:
     engine, here = situation.engine, Spread("local", {situation.node: 0}, 0, {})
     kind = engine.job.engine if engine else None
-    if wanted and _ONLY_IN.get(wanted, kind) != kind:
-        raise InputError(f"--launcher {wanted} works only inside a {_ONLY_IN[wanted]} job.")
-    if wanted not in (None, "local") and not shutil.which(wanted or ""):
-        raise InputError(f"--launcher {wanted} is not on PATH. Load its module, or choose another.")
+    if wanted and wanted != "local":
+        nodes.check_launcher(wanted, kind)
     # Inside `gpurail run`, the cluster divides what that job has.
     if not engine or wanted == "local" or situation.parent.gpus:
         return here
@@ -48,7 +45,7 @@ def choose(situation: Situation, wanted: Launcher | None, warn: Warn) -> Spread:
             warn(f"{error}, so only this node gets workers")
             return here
         gpus, memory = job.gpus or dict.fromkeys(job.memory_bytes, 0), job.memory_bytes
-    home = position(list(gpus), situation.node, situation.environ.get("SLURMD_NODENAME"))
+    home = nodes.position(list(gpus), situation.node, situation.environ.get("SLURMD_NODENAME"))
     if not gpus or (len(gpus) == 1 and home == 0 and not wanted and kind != "slurm"):
         return here
     choices = _PREFERRED.get(kind or "", ("ssh",))
@@ -61,11 +58,6 @@ def choose(situation: Situation, wanted: Launcher | None, warn: Warn) -> Spread:
     return Spread(wanted or found[0], gpus, home, memory)
 
 
-def position(names: Sequence[str], node: str, alias: str | None) -> int | None:
-    own = (node, alias, "localhost")
-    return next((n for n, name in enumerate(names) if name.partition(".")[0] in own), None)
-
-
 def starts(
     spread: Spread, situation: Situation, command: Sequence[str], environ: dict[str, str]
 ) -> list[Start]:
@@ -75,9 +67,4 @@ def starts(
         return nodes.side_steps(step, spread.gpus, command, environ)
     if spread.launcher == "mpiexec":
         return [nodes.by_mpiexec(list(spread.gpus), command, environ)]
-    return [
-        Start((node,), (*command, str(number)), environ)
-        if number == spread.home
-        else nodes.on_node(spread.launcher, node, (*command, str(number)), environ)
-        for number, node in enumerate(spread.gpus)
-    ]
+    return nodes.by_shell(spread.launcher, list(spread.gpus), spread.home, command, environ)

@@ -27,18 +27,11 @@ from gpurail.dask.folder import Folder, folders, place
 from gpurail.dask.joining import wait_for_workers
 from gpurail.dask.options import Options, parse
 from gpurail.dask.placing import dry_plan, is_queued
-from gpurail.launch import engines
+from gpurail.launch import engines, nodes
 from gpurail.launch.inherited import VISIBILITY_VARIABLES
-from gpurail.launch.parent import VARIABLE as PARENT
 from gpurail.launch.situation import Situation, survey
 from gpurail.usage.meter import Warn
 
-# About one node, one login or one launcher's ranks, and so wrong on any other.
-_NOT_CARRIED = (
-    *VISIBILITY_VARIABLES,
-    *(PARENT, "HOST", "SSH_", "DISPLAY", "XDG_RUNTIME", "DBUS_", "PMI", "OMPI_COMM", "PALS_"),
-    *("MPI_LOCAL", "SLURM_STEP", "SLURM_JOB_GPUS", "SLURM_GPUS", "SLURMD_", "SLURM_MEM"),
-)
 _NODE_FILES = {"pbs": "PBS_NODEFILE", "lsf": "LSB_DJOB_HOSTFILE"}  # deleted at the job's end
 
 
@@ -115,7 +108,7 @@ class Started:
         if orders.options.transport == "tcp":
             self.folder.save_key(*keys.fresh_key())
         if orders.launcher not in ("local", "srun"):
-            carried = {k: v for k, v in situation.environ.items() if not k.startswith(_NOT_CARRIED)}
+            carried = nodes.portable(situation.environ)
             values = {k: v for k, v in carried.items() if storable(k + v) == k + v}
             self.folder.write(Variables(values=values))
         for other in folders():

@@ -18,7 +18,11 @@ _JOB_VARIABLES = {
     "pbs": "PBS_JOBID",
     "lsf": "LSB_JOBID",
     "flux": "FLUX_JOB_ID",
+    "nomad": "NOMAD_JOB_ID",
+    "kubernetes": "GPURAIL_KUBERNETES_JOB",
 }
+ACCOUNT, FRACTION = "GPURAIL_JOB_ACCOUNT", "GPURAIL_GPU_FRACTION"
+TICKET = "GPURAIL_TICKET"  # the folder of a job that `submit` sent
 
 
 class EngineJob(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,13 +40,18 @@ class EngineJob(msgspec.Struct, frozen=True, kw_only=True):
     # The engine's own list, which holds where it neither confines the job nor sets visibility.
     gpu_indices: tuple[str, ...] = ()
     gpu_count: int | None = None
+    share: float = 1.0  # of each GPU
 
 
 def detect(environ: Mapping[str, str], node: str) -> EngineJob | None:
     """Flux comes first, since it runs inside the others' jobs."""
-    for engine, read in (("flux", _flux), ("slurm", _slurm), ("pbs", _pbs), ("lsf", _lsf)):
+    readers = {"flux": _flux, "slurm": _slurm, "pbs": _pbs, "lsf": _lsf}
+    for engine, read in (readers | {"nomad": _nomad, "kubernetes": _kubernetes}).items():
         if native := environ.get(_JOB_VARIABLES[engine]):
-            return read(storable(native), environ, node)
+            found = read(storable(native), environ, node)
+            if re.fullmatch(r"0\.[0-9]{0,2}[1-9][0-9]{0,20}", environ.get(FRACTION, "")):
+                return msgspec.structs.replace(found, share=float(environ[FRACTION]))
+            return found
     return None
 
 
@@ -137,6 +146,24 @@ def _lsf(native: str, environ: Mapping[str, str], node: str) -> EngineJob:
 def _flux(native: str, environ: Mapping[str, str], node: str) -> EngineJob:
     grants = any(environ.get(name) for name in VISIBILITY_VARIABLES)
     return EngineJob(job=JobId("flux", "", native), grants=grants)
+
+
+def _nomad(native: str, environ: Mapping[str, str], node: str) -> EngineJob:
+    """Outside a container, only the device plugin's list says which GPUs are the task's."""
+    listed = re.findall(r"(?:GPU|MIG)-[^,]+", environ.get("NVIDIA_VISIBLE_DEVICES", ""))
+    return EngineJob(
+        job=JobId("nomad", _text(environ, "NOMAD_NAMESPACE") or "", native),
+        grants=bool(listed)
+        or any(environ.get(name) for name in ("GPURAIL_NODE", *VISIBILITY_VARIABLES)),
+        account=_text(environ, ACCOUNT),
+        name=_text(environ, "NOMAD_JOB_NAME"),
+        gpu_indices=tuple(listed),
+    )
+
+
+def _kubernetes(text: str, environ: Mapping[str, str], node: str) -> EngineJob:
+    namespace, _, name = text.rpartition("/")
+    return EngineJob(job=JobId("kubernetes", namespace, name), account=_text(environ, ACCOUNT))
 
 
 def _text(environ: Mapping[str, str], name: str) -> str | None:

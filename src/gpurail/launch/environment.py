@@ -17,7 +17,8 @@ _FIRST_PORT, _PORTS = 20000, 9000
 
 def environments(plan: Plan, *, metered: bool, as_torchrun: bool = True) -> list[dict[str, str]]:
     """One for each binding. `metered` says that this process or a parent meters the job."""
-    meeting = _meeting_point(plan) if plan.ranks and as_torchrun else {}
+    is_wanted = plan.ranks or plan.situation.settings.torch_env
+    meeting = _meeting_point(plan) if is_wanted and as_torchrun else {}
     return [_environment(plan, binding, meeting, metered) for binding in plan.placement.bindings]
 
 
@@ -35,8 +36,8 @@ def _environment(
     rank = plan.world_rank(binding) if is_numbered else situation.parent.rank
     bound |= {JOB_VARIABLE: str(plan.lease.terms.job), RANK_VARIABLE: str(rank)}
     added = bound | _machine_variables(plan)
-    if plan.ranks and meeting:
-        added |= meeting | _torchrun_variables(plan, binding, plan.ranks)
+    if meeting:
+        added |= meeting | _torchrun_variables(plan, binding)
     added[parent.VARIABLE] = parent.Parent(
         job=plan.lease.terms.job,
         engine_job=situation.engine.job if situation.engine else None,
@@ -74,15 +75,15 @@ def _machine_variables(plan: Plan) -> dict[str, str]:
     return {} if settings.sysfs == "/sys" else {"GPURAIL_SYSFS": os.path.abspath(settings.sysfs)}
 
 
-def _torchrun_variables(plan: Plan, binding: Binding, ranks: int) -> dict[str, str]:
-    seat, rank = plan.situation.seat, plan.world_rank(binding)
+def _torchrun_variables(plan: Plan, binding: Binding) -> dict[str, str]:
+    rank, ranks = plan.world_rank(binding), plan.ranks or plan.situation.seat.size or 1
     values = {
         "LOCAL_RANK": binding.rank,
         "LOCAL_WORLD_SIZE": ranks,
         "RANK": rank,
         "WORLD_SIZE": plan.world_size,
-        "GROUP_RANK": seat.world_rank,
-        "GROUP_WORLD_SIZE": seat.world_size,
+        "GROUP_RANK": rank // ranks,
+        "GROUP_WORLD_SIZE": -(-plan.world_size // ranks),
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": plan.world_size,
@@ -100,9 +101,11 @@ def _meeting_point(plan: Plan) -> dict[str, str]:
     if situation.seat.world_size == 1:
         return {"MASTER_ADDR": address or "127.0.0.1", "MASTER_PORT": port or _free_port()}
     engine = situation.engine
+    if situation.seat.size == situation.seat.world_size:
+        address = address or "127.0.0.1"
     if not (address := address or (engine.nodes[0] if engine and engine.nodes else None)):
         raise InputError(
-            "--ranks on several nodes needs to know the first of them. Set MASTER_ADDR to its name."
+            "ranks on several nodes need to know the first of them. Set MASTER_ADDR to its name."
         )
     seed = situation.seat.token or "0"
     return {

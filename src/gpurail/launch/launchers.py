@@ -15,6 +15,9 @@ from gpurail.launch.engines import number
 from gpurail.placement.request import MAX_COUNT
 
 SRUN, TORCHRUN, OPEN_MPI, MPICH = "srun", "torchrun", "Open MPI", "MPICH"
+# For the one gpurail on each node that a remote shell, Kubernetes or Nomad has started.
+NODE, NODES, LAUNCH = "GPURAIL_NODE", "GPURAIL_NODES", "GPURAIL_LAUNCH"
+WORLD_SIZE = "GPURAIL_WORLD_SIZE"  # which PALS does not tell
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm's batch, extern and interactive steps
 
 
@@ -40,6 +43,7 @@ _TORCHRUN = _Launcher(
     ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
     "all",
 )
+_ONE_EACH = _Launcher("gpurail", (NODE,), (), (NODE,), (NODES,), (LAUNCH,), "all")
 # Innermost first: an MPI launcher starts its helpers through srun, and leaves srun's variables.
 _OTHERS = (
     _Launcher(
@@ -64,7 +68,7 @@ _OTHERS = (
         ("PALS_LOCAL_RANKID", "PMI_LOCAL_RANK"),
         ("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"),
         ("PALS_RANKID", "PMI_RANK"),
-        ("PMI_SIZE",),
+        ("PMI_SIZE", WORLD_SIZE),
         ("PALS_APID",),
     ),
     _Launcher(
@@ -84,6 +88,7 @@ _OTHERS = (
         ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
         "all",
     ),
+    _ONE_EACH,
 )
 
 
@@ -142,6 +147,8 @@ def _mark(launcher: _Launcher, environ: Mapping[str, str]) -> str:
 def _seat(launcher: _Launcher, environ: Mapping[str, str]) -> Seat:
     variable = next(name for name in launcher.rank if environ.get(name))
     rank, size = number(environ, variable), _size(launcher, environ)
+    if launcher is _ONE_EACH:
+        rank, size = 0, 1
     if rank is None or (size is not None and not rank < size <= MAX_COUNT):
         among = "" if size is None else f" among the {size} that {launcher.name} has on this node"
         raise InputError(

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpurail.base import procfs
+from gpurail.base.errors import InputError
 from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.parent import VARIABLE as PARENT
 
@@ -30,12 +31,42 @@ _CARRIED = (
     "PYTHONPATH",
     "PATH",
 )
+# About one node, one login or one launcher's ranks, and so wrong on any other.
+_OF_THIS_NODE = (
+    *VISIBILITY_VARIABLES,
+    *(PARENT, "HOST", "SSH_", "DISPLAY", "XDG_RUNTIME", "DBUS_", "PMI", "OMPI_COMM", "PALS_"),
+    *("MPI_LOCAL", "SLURM_STEP", "SLURM_JOB_GPUS", "SLURM_GPUS", "SLURMD_", "SLURM_MEM"),
+    *("PBS_NODENUM", "PBS_TASKNUM", "PBS_MOMPORT", "LSF_PM_"),
+)
+_ONLY_IN = {"srun": "slurm", "pbs_tmrsh": "pbs", "blaunch": "lsf"}
+UNKNOWN_GPUS = (
+    "the job holds only some GPUs, and {launcher} does not say which of this node's. Use the "
+    "engine's own --launcher, or ask for whole nodes"
+)
 
 
 class Start(NamedTuple):
     nodes: tuple[str, ...]
     command: tuple[str, ...]
     environ: dict[str, str]
+
+
+def portable(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not name.startswith(_OF_THIS_NODE)}
+
+
+def position(names: Sequence[str], node: str, alias: str | None) -> int | None:
+    own = (node, alias, "localhost")
+    return next((n for n, name in enumerate(names) if name.partition(".")[0] in own), None)
+
+
+def check_launcher(launcher: str, engine: str | None) -> None:
+    if _ONLY_IN.get(launcher, engine) != engine:
+        raise InputError(f"--launcher {launcher} works only inside a {_ONLY_IN[launcher]} job.")
+    if not shutil.which(launcher):
+        raise InputError(
+            f"--launcher {launcher} is not on PATH. Load its module, or choose another."
+        )
 
 
 def side_steps(
@@ -93,8 +124,26 @@ def on_node(shell: str, node: str, command: Sequence[str], environ: Mapping[str,
     return Start((node,), (shell, *options, node, shlex.join(words)), own)
 
 
-def by_mpiexec(nodes: Sequence[str], command: Sequence[str], environ: Mapping[str, str]) -> Start:
-    """One unpinned rank on each node, in their order. The three kinds of mpiexec differ in how."""
+def by_shell(
+    shell: str,
+    nodes: Sequence[str],
+    home: int | None,
+    command: Sequence[str],
+    environ: Mapping[str, str],
+) -> list[Start]:
+    """Each node's number follows `command`. `home` is this node, which needs no shell."""
+    return [
+        Start((node,), (*command, str(number)), dict(environ))
+        if number == home
+        else on_node(shell, node, (*command, str(number)), environ)
+        for number, node in enumerate(nodes)
+    ]
+
+
+def by_mpiexec(
+    nodes: Sequence[str], command: Sequence[str], environ: Mapping[str, str], ranks: int = 1
+) -> Start:
+    """Unpinned `ranks` on each node, in their order. The three kinds of mpiexec differ in how."""
     own, hosts, banner = _without_binding(environ), ",".join(nodes), ""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         asked = subprocess.run(
@@ -102,13 +151,13 @@ def by_mpiexec(nodes: Sequence[str], command: Sequence[str], environ: Mapping[st
         )
         banner = (asked.stdout + asked.stderr).decode(errors="replace")
     if "HYDRA" in banner or "Intel" in banner:
-        options: tuple[str, ...] = ("-hosts", hosts, "-ppn", "1")
+        options: tuple[str, ...] = ("-hosts", hosts, "-ppn", str(ranks))
         own |= {"HYDRA_BINDING": "none", "I_MPI_PIN": "off"}
     elif re.search("Open ?(MPI|RTE)|PRRTE", banner):
-        options = ("--host", hosts, "--bind-to", "none")
+        options = ("--host", ",".join(f"{node}:{ranks}" for node in nodes), "--bind-to", "none")
     else:
-        options = ("--hosts", hosts, "--ppn", "1", "--cpu-bind", "none")  # HPE's PALS
-    words = ("mpiexec", "-n", str(len(nodes)), *options, *_carrying(own, command))
+        options = ("--hosts", hosts, "--ppn", str(ranks), "--cpu-bind", "none")  # HPE's PALS
+    words = ("mpiexec", "-n", str(len(nodes) * ranks), *options, *_carrying(own, command))
     return Start(tuple(nodes), words, own)
 
 

@@ -57,13 +57,15 @@ def make_plan(situation: Situation, request: Request, ranks: int | None, *, clai
     return Plan(situation=situation, placement=placement, lease=lease, ranks=ranks)
 
 
-def _check_ranks(ranks: int | None, situation: Situation) -> None:
-    if ranks is None:
-        return
-    if not isinstance(ranks, int) or not 1 <= ranks <= MAX_COUNT:
+def check_count(ranks: int | None) -> None:
+    if ranks is not None and not (isinstance(ranks, int) and 1 <= ranks <= MAX_COUNT):
         raise InputError(f"--ranks must be from 1 to {MAX_COUNT}, not {ranks!r}.")
+
+
+def _check_ranks(ranks: int | None, situation: Situation) -> None:
+    check_count(ranks)
     seat = situation.seat
-    if (seat.size or seat.rank + 1) > 1:
+    if ranks and (seat.size or seat.rank + 1) > 1:
         raise InputError(
             f"{seat.launcher} has already started several ranks on this node. "
             "Leave out --ranks, or start one gpurail on each node."

@@ -70,6 +70,7 @@ def survey(
         nodes=engine.nodes if engine else (node,),
         gpus=tuple(gpu.id for gpu in gpus),
         limited_by=limited_by,
+        share=engine.share if engine else 1.0,
         cpus=_cpus(machine, parent),
         memory_bytes=(engine and engine.memory_bytes) or _memory(machine),
     )

@@ -8,14 +8,15 @@ from gpurail.base.blocks import blocks_of, lines_of
 from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.progress import Progress
-from gpurail.schedulers.commands import SchedulerError, run
+from gpurail.schedulers.commands import SchedulerError, call, run
 from gpurail.schedulers.history import MAX_TEXT_BYTES, History, Query
+from gpurail.schedulers.lsf import bacct, bjobs
 from gpurail.schedulers.pbs import qstat
 from gpurail.schedulers.slurm import sacct_query, sacct_text
 
-_PROGRAMS = {"slurm": "sacct", "pbs": "qstat"}
+_PROGRAMS = {"slurm": "sacct", "pbs": "qstat", "lsf": "bacct"}
 # Their clients are installed, but this machine belongs to no cluster.
-_NO_CLUSTER = ("Could not establish a configuration source", "pbsconf error")
+_NO_CLUSTER = ("Could not establish a configuration source", "pbsconf error", "lsf.conf")
 _ALONE = "This report has only what the ledger knows"
 
 
@@ -49,6 +50,8 @@ def ask(
 
 
 def _ask(engine: str, query: Query, settings: Settings, progress: Progress) -> History:
+    if engine == "lsf":
+        return _ask_lsf(query, settings.scheduler_seconds, progress)
     words = sacct_query.command(query) if engine == "slurm" else qstat.command(query)
     progress.begin(f"waiting for {words[0]}")
     with tempfile.TemporaryFile() as answer:
@@ -62,3 +65,19 @@ def _ask(engine: str, query: Query, settings: Settings, progress: Progress) -> H
         if engine == "slurm":
             return sacct_text.read(blocks, steps=bool(query.job))
         return qstat.read_text(lines_of(blocks), settings.gpus_per_node)
+
+
+def _ask_lsf(query: Query, seconds: float, progress: Progress) -> History:
+    """bacct has only the jobs that have ended, and both fail where they find none."""
+    progress.begin("waiting for bacct")
+    ended = call(bacct.command(query), seconds)
+    if ended.status and "No matching job" not in ended.err + ended.out:
+        raise ended.failure()
+    history = bacct.read(ended.out.split("\n"))
+    which = [query.job] if query.job else ["-u", query.users[0] if len(query.users) == 1 else "all"]
+    live = call(("bjobs", "-json", "-o", bjobs.FIELDS, *which), seconds).out
+    known = {each.id for each in history.attempts}
+    history.attempts += (
+        [a for a in bjobs.read(live).attempts if a.id not in known] if "{" in live else []
+    )
+    return history

@@ -1,9 +1,10 @@
 """Running a scheduler's client program."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from gpurail.base.errors import GpurailError
 from gpurail.base.text import decode
@@ -11,6 +12,72 @@ from gpurail.base.text import decode
 
 class SchedulerError(GpurailError):
     """Its message is a clause that starts with the program's name."""
+
+
+class OutageError(SchedulerError):
+    """The controller was not reached, so nothing has happened."""
+
+
+class LostReplyError(SchedulerError):
+    """The controller may have acted, but did not say so."""
+
+
+class _TimeoutError(OutageError):
+    pass
+
+
+class Answer(NamedTuple):
+    program: str
+    status: int
+    out: str
+    err: str
+
+    @property
+    def complaint(self) -> str:
+        lines = (re.sub(rf"^{self.program}: (error: )?", "", each) for each in self.err.split("\n"))
+        said = "; ".join([*dict.fromkeys(filter(None, map(str.strip, lines)))][-4:])
+        return said[:500].rstrip(".") or f"its status was {self.status}"
+
+    def failure(self, outage: str = "") -> SchedulerError:
+        """`outage` matches what the program says when its controller is away."""
+        kind = OutageError if outage and re.search(outage, self.err) else SchedulerError
+        return kind(f"{self.program} failed: {self.complaint}")
+
+
+def call(
+    words: Sequence[str],
+    seconds: float,
+    *,
+    environ: Mapping[str, str] | None = None,
+    given: bytes = b"",
+    into: IO[bytes] | None = None,
+) -> Answer:
+    try:
+        done = subprocess.run(
+            words,
+            input=given,
+            stdout=into or subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            timeout=seconds,
+            env=environ,
+        )
+    except FileNotFoundError:
+        raise SchedulerError(f"{words[0]} is not on PATH") from None
+    except subprocess.TimeoutExpired:
+        raise _TimeoutError(f"{words[0]} gave no answer in {seconds:g} s") from None
+    except OSError as error:
+        raise SchedulerError(f"{words[0]} failed: {error.strerror}") from None
+    return Answer(words[0], done.returncode, decode(done.stdout or b""), decode(done.stderr))
+
+
+def call_once(
+    words: Sequence[str], seconds: float, environ: Mapping[str, str], given: bytes = b""
+) -> Answer:
+    """For a command that must not be repeated."""
+    try:
+        return call(words, seconds, environ=environ, given=given)
+    except _TimeoutError as error:
+        raise LostReplyError(str(error)) from None
 
 
 def run(
@@ -21,24 +88,7 @@ def run(
     variables: Mapping[str, str] | None = None,
 ) -> str:
     """Gives the output, unless that goes `into` a file."""
-    try:
-        done = subprocess.run(
-            words,
-            stdin=subprocess.DEVNULL,
-            stdout=into or subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            timeout=seconds,
-            env={**os.environ, **(variables or {})},
-        )
-    except FileNotFoundError:
-        raise SchedulerError(f"{words[0]} is not on PATH") from None
-    except subprocess.TimeoutExpired:
-        raise SchedulerError(f"{words[0]} gave no answer in {seconds:g} s") from None
-    except OSError as error:
-        raise SchedulerError(f"{words[0]} failed: {error.strerror}") from None
-    if done.returncode:
-        complaint = decode(done.stderr).strip().split("\n")[-1][:200].rstrip(".")
-        raise SchedulerError(
-            f"{words[0]} failed: {complaint or f'its status was {done.returncode}'}"
-        )
-    return decode(done.stdout or b"")
+    answer = call(words, seconds, environ={**os.environ, **(variables or {})}, into=into)
+    if answer.status:
+        raise answer.failure()
+    return answer.out

@@ -1,22 +1,25 @@
-"""The verbs that every engine has."""
+"""The verbs that every engine has, and the choice of one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from gpurail.base.config import Settings
-from gpurail.base.errors import InputError, suggest
 from gpurail.broker.messages import Listed
+from gpurail.schedulers import profiles
+from gpurail.schedulers.profiles import Profile
 from gpurail.schedulers.spec import JobSpec
 
-ENGINES = ("local",)
+if TYPE_CHECKING:
+    from gpurail.schedulers.adapter import Adapter
+
 Say = Callable[[str], None]
 
 
 class Engine(Protocol):
-    """Where no ids are given, a verb is about all the user's jobs."""
+    """Ids are the engine's own. Where none are given, a verb is about all the user's jobs."""
 
-    def describe(self, spec: JobSpec) -> str:
-        """What `submit` would do."""
+    def describe(self, spec: JobSpec, say: Say) -> str:
+        """What `submit` would send."""
 
     def submit(self, spec: JobSpec, say: Say) -> Sequence[str]: ...
 
@@ -24,17 +27,62 @@ class Engine(Protocol):
 
     def logs(self, job: str, say: Say, *, follow: bool) -> Iterator[bytes]: ...
 
-    def wait(self, ids: Sequence[str] = ()) -> Sequence[Listed]: ...
+    def wait(self, ids: Sequence[str], say: Say) -> Sequence[Listed]: ...
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]: ...
 
 
-def choose(name: str | None, settings: Settings) -> Engine:
-    if name not in (None, *ENGINES):
-        raise InputError(f"--on: there is no engine '{name}'. {suggest(name or '', ENGINES)}")
-    from gpurail.schedulers.local import Local
+def choose(name: str | None, settings: Settings, say: Say | None = None) -> Profile:
+    """By its name, by the setting `on`, or by what this machine has."""
+    if name := name or settings.on:
+        return profiles.load(name)
+    found = profiles.detect(settings)
+    if say and not settings.quiet:
+        what = (
+            "this machine's own queue"
+            if found == "local"
+            else f"{profiles.TITLES[found]}, which this machine has"
+        )
+        say(f"using {what} (--on {found})")
+    return profiles.load(found)
 
-    return Local(settings)
+
+def connect(profile: Profile, settings: Settings) -> Engine:
+    if profile.engine == "local":
+        from gpurail.schedulers.local import Local
+
+        return Local(settings)
+    from gpurail.schedulers.remote import Remote
+
+    return Remote(adapter(profile, settings), profile, settings.scheduler_seconds)
+
+
+def adapter(profile: Profile, settings: Settings) -> "Adapter":
+    """Each is loaded only when it is used."""
+    seconds = settings.scheduler_seconds
+    if profile.engine == "slurm":
+        from gpurail.schedulers.slurm.adapter import Slurm
+
+        return Slurm(seconds)
+    if profile.engine == "pbs":
+        from gpurail.schedulers.pbs.adapter import Pbs
+
+        return Pbs(seconds)
+    if profile.engine == "lsf":
+        from gpurail.schedulers.lsf.adapter import Lsf
+
+        return Lsf(seconds)
+    if profile.engine == "kubernetes":
+        from gpurail.schedulers.kubernetes.adapter import Kubernetes
+
+        return Kubernetes(profile, seconds)
+    from gpurail.schedulers.nomad.adapter import Nomad
+
+    return Nomad(profile, seconds)
+
+
+def has_ended(job: Listed) -> bool:
+    return job.state in ("succeeded", "failed", "cancelled")
 
 
 def exit_status(jobs: Sequence[Listed]) -> int:

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
-from gpurail.base.host import node_name
 from gpurail.base.text import printable, storable
 from gpurail.broker import job_files
 from gpurail.broker import messages as m
@@ -20,7 +19,7 @@ from gpurail.broker.team_use import TeamUse
 from gpurail.launch.command import locate
 from gpurail.placement.request import parse
 from gpurail.schedulers.engine import Say
-from gpurail.schedulers.spec import JobSpec
+from gpurail.schedulers.spec import JobSpec, of_the_user
 
 _VISIBILITY = (
     "CUDA_VISIBLE_DEVICES",
@@ -28,18 +27,13 @@ _VISIBILITY = (
     "HIP_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
 )
-# They describe the job or the rank that submits, and the new job is neither.
-_OF_THE_SUBMITTER = (
-    *("GPURAIL_GPU_", "GPURAIL_ATTEMPT", "SLURM_JOB", "SLURM_STEP", "SLURM_LOCALID", "PBS_JOBID"),
-    *("LSB_JOBID", "FLUX_JOB", "FLUX_TASK", "OMPI_COMM_WORLD", "MPI_LOCAL", "PMI_", "LOCAL_RANK"),
-)
 
 
 class Local:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._client = settings, Client(settings)
 
-    def describe(self, spec: JobSpec) -> str:
+    def describe(self, spec: JobSpec, say: Say) -> str:
         self._terms(spec, spec.environ)
         where = (
             "this machine's shared queue" if self._client.address.is_shared else "your own queue"
@@ -51,7 +45,7 @@ class Local:
         return "".join(f"{printable(line)}\n" for line in lines)
 
     def submit(self, spec: JobSpec, say: Say) -> Sequence[str]:
-        environ = _own_variables(spec)
+        environ = of_the_user(spec.environ) | dict(spec.variables)
         terms = self._terms(spec, environ)
         os.umask(umask := os.umask(0o077))
         submission = Submission(
@@ -107,37 +101,46 @@ class Local:
             if time.monotonic() - asked > 0.4:
                 (found,), asked = self.jobs([job]), time.monotonic()
 
-    def wait(self, ids: Sequence[str] = ()) -> Sequence[m.Listed]:
+    def wait(self, ids: Sequence[str], say: Say) -> Sequence[m.Listed]:
         if not ids and not self._has_queue():
             return ()
         return self._client.ask(m.Await(_numbers(ids)), may_take_long=True).jobs
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]:
+        if not ids and not self._has_queue():
+            return ()
         reply = self._client.ask(m.Cancel(_numbers(ids)))
         for note in reply.notes:
             say(note)
         return reply.ids
+
+    def knows(self, native: str) -> bool:
+        try:
+            return self._has_queue() and bool(self.jobs([native]))
+        except GpurailError:
+            return False
 
     def _has_queue(self) -> bool:
         where = self._client.address
         return where.is_shared or os.path.exists(f"{where.folder}/queue.sqlite")
 
     def _terms(self, spec: JobSpec, environ: Mapping[str, str]) -> m.Terms:
-        if spec.nodes != 1 or spec.queue or spec.image:
-            raise InputError("this machine's queue has one node, and no partitions or images.")
+        flags = {"nodes": spec.nodes > 1, "queue": spec.queue, "qos": spec.qos, "image": spec.image}
+        flags |= {"option": bool(spec.options), "bare": spec.bare}
+        if flag := next((name for name, value in flags.items() if value), None):
+            raise InputError(
+                f"this machine's queue cannot take --{flag}. Leave it out, or choose a cluster "
+                "with --on."
+            )
         if len(spec.commands) > m.MAX_JOBS:
             raise InputError(f"a user may have {m.MAX_JOBS:,} jobs in the queue. Split the file.")
         first = spec.commands[0]
         locate(first, environ)
-        is_shell = len(first) == 3 and first[1] == "-c" and first[0] == "/bin/sh"
-        name = spec.name or os.path.basename(
-            (first[2].split() or [""])[0] if is_shell else first[0]
-        )
         return m.Terms(
             request=spec.request,
             ranks=spec.ranks or 1,
             visibility={k: storable(environ[k])[:4096] for k in _VISIBILITY if k in environ},
-            name=storable(name if spec.name or "=" not in name else "sh")[:200],
+            name=storable(spec.name_of(first))[:200],
             account=spec.account and storable(spec.account)[:200],
             priority=spec.priority,
             limit_s=spec.limit_s,
@@ -158,20 +161,6 @@ def teams(settings: Settings, since: float | None, until: float | None) -> Seque
         return client.ask(m.Survey(since, until)).teams
     except GpurailError:
         return ()
-
-
-def _own_variables(spec: JobSpec) -> dict[str, str]:
-    environ = dict(spec.environ)
-    if "GPURAIL_PARENT" in environ:
-        from gpurail.launch.parent import VARIABLE, inherit
-
-        environ = inherit(environ, None, node_name())[1]
-        environ = {k: v for k, v in environ.items() if not k.endswith((VARIABLE, *_VISIBILITY))}
-    return {
-        k: v
-        for k, v in environ.items()
-        if not k.startswith(_OF_THE_SUBMITTER) or k == "GPURAIL_GPU_HOUR_RATE"
-    }
 
 
 def _numbers(ids: Sequence[str]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from itertools import chain
 from gpurail.base.blocks import lines_of
 from gpurail.base.errors import InputError
 from gpurail.schedulers.history import History
+from gpurail.schedulers.lsf import bacct, bjobs
 from gpurail.schedulers.pbs import accounting, qstat
 from gpurail.schedulers.slurm import sacct_json, sacct_text
 
@@ -19,10 +20,14 @@ def read(first: str, rest: Iterable[str], gpus_per_node: int, *, steps: bool) ->
     if brace := re.search(r"^\s{0,99}\{", head, re.MULTILINE):
         if '"gpurail-' in head[: brace.end() + 200]:
             return None
+        if bjobs.SIGN.search(head):
+            return bjobs.read(_object(blocks, brace.start()))
         if '"pbs_version"' in head or '"Jobs"' in head:
             return qstat.read_json(_object(blocks, brace.start()), gpus_per_node)
         if '"jobs"' in head or '"Slurm"' in head or '"slurm"' in head:
             return sacct_json.read(_object(blocks, brace.start()), steps=steps)
+    if bacct.SIGN.search(head) and "Status <" in re.sub(r"\n {21}", "", head):
+        return bacct.read(lines_of(blocks))
     if accounting.RECORD.search(head):
         return accounting.read(lines_of(blocks), gpus_per_node)
     if re.search(r"^\s{0,99}Job Id: ", head, re.MULTILINE):

@@ -1,13 +1,28 @@
 """A job as its user states it, for any engine."""
 
+import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
+from gpurail.base.config import Visible
 from gpurail.base.errors import InputError
+from gpurail.base.host import node_name
+from gpurail.base.shell import is_variable
+from gpurail.base.text import printable
 from gpurail.base.units import parse_quantity
 from gpurail.placement.request import MAX_COUNT, Request
 from gpurail.schedulers.history import parse_duration
+from gpurail.schedulers.profiles import Profile
+
+_OF_THE_SUBMITTER = (
+    *("GPURAIL_GPU_", "GPURAIL_ATTEMPT", "SLURM_JOB", "SLURM_STEP", "SLURM_LOCALID", "PBS_JOBID"),
+    *("LSB_JOBID", "FLUX_JOB", "FLUX_TASK", "OMPI_COMM_WORLD", "MPI_LOCAL", "PMI_", "LOCAL_RANK"),
+    *("GPURAIL_TICKET", "GPURAIL_NODE", "GPURAIL_LAUNCH", "GPURAIL_WORLD", "NOMAD_JOB"),
+    "GPURAIL_KUBERNETES_JOB",
+)
 
 
 class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,15 +47,79 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     after: Sequence[str] = ()
     preemptible: bool = False
     elastic: bool = False
+    qos: str | None = None
+    visible: Visible | None = None
+    # Set on purpose, unlike `environ`, so containers get them too.
+    variables: Mapping[str, str] = {}
+    options: Sequence[str] = ()
+    bare: bool = False
 
     def __post_init__(self) -> None:
         bounds = {"ranks": (1, MAX_COUNT), "retries": (0, 1000), "priority": (-(10**6), 10**6)}
+        bounds["nodes"] = 1, 100_000
         for name, (least, most) in bounds.items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value <= most):
                 raise InputError(f"--{name} must be from {least:,} to {most:,}, not {value!r}.")
         if any("\0" in word for command in self.commands for word in command):
             raise InputError("a command has a NUL byte in it. Is that the right file?")
+        for name, text in self.variables.items():
+            if not is_variable(name) or not isinstance(text, str) or "\0" in text:
+                raise InputError(
+                    f"--env cannot set '{printable(name[:80])}'. Give a name of letters, digits "
+                    "and _, and text without a NUL byte."
+                )
+
+    def name_of(self, command: Sequence[str]) -> str:
+        """Others see it, so it is never a variable's value."""
+        is_shell = len(command) == 3 and command[1] == "-c" and command[0] == "/bin/sh"
+        program = os.path.basename((command[2].split() or [""])[0] if is_shell else command[0])
+        return self.name or ("sh" if "=" in program else program)
+
+
+def with_defaults(spec: JobSpec, profile: Profile) -> JobSpec:
+    request = spec.request
+    wishes: dict[str, Any] = {"cpus": profile.cpus, "host_memory": profile.host_memory}
+    if not (request.gpu_ids or request.gpu_memory or spec.ranks):
+        wishes["gpus"] = profile.gpus
+    unsaid = {name: value for name, value in wishes.items() if getattr(request, name) is None}
+    names = ("queue", "account", "qos", "image")
+    try:
+        return replace(
+            spec,
+            request=Request(**asdict(request) | unsaid),
+            limit_s=spec.limit_s or parse_limit(profile.time),
+            variables={name: str(value) for name, value in profile.env.items()}
+            | dict(spec.variables),
+            **{name: getattr(spec, name) or getattr(profile, name) for name in names},
+        )
+    except InputError as error:
+        raise InputError(f"in the profile, {error}") from None
+
+
+def parse_variables(entries: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """`NAME=VALUE`, or `NAME` for the value that it has now."""
+    if unset := next((each for each in entries if "=" not in each and each not in environ), None):
+        raise InputError(f"--env {printable(unset[:80])} is not set. Write it like NAME=VALUE.")
+    pairs = (each.partition("=") for each in entries)
+    return {name: value if sign else environ[name] for name, sign, value in pairs}
+
+
+def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
+    """Without those of the job or the rank that submits, since the new job is neither."""
+    if "GPURAIL_PARENT" in environ:
+        from gpurail.launch.inherited import VISIBILITY_VARIABLES
+        from gpurail.launch.parent import VARIABLE, inherit
+
+        environ = inherit(environ, None, node_name())[1]
+        environ = {
+            k: v for k, v in environ.items() if not k.endswith((VARIABLE, *VISIBILITY_VARIABLES))
+        }
+    return {
+        k: v
+        for k, v in environ.items()
+        if not k.startswith(_OF_THE_SUBMITTER) or k == "GPURAIL_GPU_HOUR_RATE"
+    }
 
 
 def parse_limit(text: str | float | None) -> float | None:

@@ -3,14 +3,10 @@
 import shlex
 from collections.abc import Sequence
 
+from gpurail.base.shell import SITE_PROFILE
+
 RUNNER = "bin/gpurail-exec"
 
-# Some systems' profile replaces PATH, and the `module` function comes from nowhere else.
-SITE_PROFILE = """\
-before=$PATH
-[ ! -r /etc/profile ] || . /etc/profile </dev/null >/dev/null 2>&1
-PATH=$before:$PATH
-"""
 # For the environment in `$prefix`.
 ACTIVATE = """\
 unset PYTHONHOME

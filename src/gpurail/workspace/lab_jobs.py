@@ -5,9 +5,9 @@ import shlex
 from typing import NamedTuple
 
 from gpurail.base.errors import InputError
+from gpurail.base.shell import SITE_PROFILE
 from gpurail.launch.engines import expand_hostlist
 from gpurail.schedulers.pbs import qstat
-from gpurail.workspace.activation import SITE_PROFILE
 from gpurail.workspace.links import Link
 
 _PATIENCE_S = 60.0

@@ -11,7 +11,8 @@ import msgspec
 
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import load_document
-from gpurail.workspace.activation import ACTIVATE, RUNNER, SITE_PROFILE
+from gpurail.base.shell import SITE_PROFILE
+from gpurail.workspace.activation import ACTIVATE, RUNNER
 from gpurail.workspace.lab_jobs import BatchJob
 from gpurail.workspace.links import Link, Ssh
 

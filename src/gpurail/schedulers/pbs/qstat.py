@@ -28,19 +28,27 @@ def limit_s(job: str) -> float | None:
 
 
 def read_text(lines: Iterable[str], gpus_per_node: int) -> History:
+    return _history(attributes_of(lines), gpus_per_node)
+
+
+def attributes_of(lines: Iterable[str], *, variables: bool = False) -> dict[str, dict[str, str]]:
+    """By job. Unless `variables` are wanted, that long list is cut."""
     jobs: dict[str, dict[str, str]] = {}
     values: dict[str, str] = {}
     key = ""
-    for line in map(str.strip, lines):
-        if line.startswith("Job Id:"):
+    for raw in lines:
+        line = raw.strip()
+        if key and raw.startswith("\t") and variables:  # live output, whose tabs are intact
+            values[key] += raw[1:]
+        elif line.startswith("Job Id:"):
             values, key = jobs.setdefault(line[7:].strip(), {}), ""
         elif pair := re.match(r"([\w.]{1,99}) =(?: (.*))?$", line):
-            key, values[pair[1]] = pair[1], pair[2] or ""
+            key, values[pair[1]] = pair[1], raw.partition("= ")[2] if variables else pair[2] or ""
         elif not line:
             key = ""
         elif key and key != "Variable_List":  # a long value goes on, in the middle of a word
             values[key] += line
-    return _history(jobs, gpus_per_node)
+    return jobs
 
 
 def read_json(text: str, gpus_per_node: int) -> History:
@@ -60,13 +68,13 @@ def _flattened(values: Mapping[str, object]) -> dict[str, str]:
     return flat
 
 
-def _state(letter: str) -> State:
+def state_of(letter: str) -> State:
     return "queued" if letter in _WAITING else "running" if letter in _RUNNING else "finished"
 
 
 def _history(jobs: Mapping[str, Mapping[str, str]], gpus_per_node: int) -> History:
     attempts = [
-        attempt(name, values, _state(values.get("job_state", "")), gpus_per_node)
+        attempt(name, values, state_of(values.get("job_state", "")), gpus_per_node)
         for name, values in jobs.items()
     ]
     is_rerun = any(values.get("run_count", "1") not in ("0", "1") for values in jobs.values())

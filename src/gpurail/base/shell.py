@@ -1,0 +1,45 @@
+"""Users' text as words of a shell script. Each is one line, so it cannot add a directive."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable
+
+# Some systems' profile replaces PATH, and the `module` function comes from nowhere else.
+SITE_PROFILE = """\
+before=$PATH
+[ ! -r /etc/profile ] || . /etc/profile </dev/null >/dev/null 2>&1
+PATH=$before:$PATH
+"""
+_ESCAPES = {ord("\n"): "\\n", ord("\t"): "\\t", ord("'"): "\\'", ord("\\"): "\\\\"}
+
+
+def is_variable(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
+
+
+def for_bash(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    escaped = (
+        _ESCAPES.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\x{byte:02x}")
+        for byte in os.fsencode(word)
+    )
+    return f"$'{''.join(escaped)}'"
+
+
+def bash_line(words: Iterable[str]) -> str:
+    return " ".join(map(for_bash, words))
+
+
+def for_sh(word: str) -> str:
+    """In ASCII, and without `${` or `%{`, which Nomad would expand. It may span lines."""
+
+    def spelled(found: re.Match[str]) -> str:
+        octal = "".join(f"\\{byte:03o}" for byte in os.fsencode(found[0]))
+        return f"'\"$(printf '{octal}')\"'"
+
+    quoted = re.sub(r"[^\n -~]+", spelled, shlex.quote(word))
+    if quoted.startswith("'"):
+        return re.sub(r"(?<=[$%])(?=\{)", "''", quoted)
+    return quoted

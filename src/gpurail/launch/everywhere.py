@@ -1,0 +1,144 @@
+"""`gpurail run --launcher`: the same run on each node of a PBS or LSF job.
+
+Launchers split words, hand them to a shell and drop variables, each in its own way. So they carry
+only the path of a private file: `python -m gpurail.launch.everywhere FILE [NODE]`.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from gpurail.base import paths
+from gpurail.base.config import load_settings
+from gpurail.base.errors import GpurailError, InputError, shell_status
+from gpurail.base.files import from_json, to_json, write_atomically
+from gpurail.base.host import node_name
+from gpurail.launch import engines, launchers, nodes
+from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.launch.nodes import Start
+from gpurail.launch.situation import survey
+
+_SELF = (sys.executable, "-P", "-m")
+_GRACE_S = 15.0
+
+
+class _Errand(msgspec.Struct, frozen=True):
+    """`visibility` is the limit on GPUs of `home`, the node that runs the script."""
+
+    words: tuple[bytes, ...]
+    directory: bytes
+    variables: tuple[bytes, ...]
+    nodes: tuple[str, ...]
+    ranks: int
+    home: int | None
+    visibility: dict[str, str]
+    visible_gpus: int
+
+
+def run(launcher: str, ranks: int, arguments: Sequence[str], environ: Mapping[str, str]) -> int:
+    """`arguments` are those of each node's `gpurail run`. Gives the first failure's status."""
+    engine = engines.detect(environ, node_name())
+    if not engine or not engine.nodes:
+        raise InputError("--launcher needs the list of nodes that a PBS or LSF job has.")
+    nodes.check_launcher(launcher, engine.job.engine)
+    home = nodes.position(engine.nodes, node_name(), None)
+    carried = nodes.portable(environ) | {launchers.LAUNCH: os.urandom(6).hex()}
+    carried.setdefault("MASTER_ADDR", engine.nodes[0])
+    visibility = {name: environ[name] for name in VISIBILITY_VARIABLES if name in environ}
+    errand = _Errand(
+        tuple(map(os.fsencode, arguments)),
+        os.getcwdb(),
+        tuple(os.fsencode(f"{name}={value}") for name, value in carried.items()),
+        engine.nodes,
+        ranks,
+        home,
+        visibility,
+        max((each.count(",") + 1 for each in visibility.values()), default=0),
+    )
+    path = _save(errand)
+    command = (*_SELF, "gpurail.launch.everywhere", path)
+    try:
+        if launcher == "mpiexec":
+            return _wait([nodes.by_mpiexec(engine.nodes, command, environ, ranks)])
+        return _wait(nodes.by_shell(launcher, engine.nodes, home, command, environ))
+    finally:
+        os.unlink(path)
+
+
+def _save(errand: _Errand) -> str:
+    path = os.path.join(paths.state_dir(os.environ), f"launch-{os.urandom(6).hex()}.json")
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_atomically(path, to_json(errand), 0o600)
+    except OSError as error:
+        raise GpurailError(
+            f"cannot write {path}: {error.strerror}. Set GPURAIL_HOME to a folder that you may "
+            "write to, and that all the nodes share."
+        ) from None
+    return path
+
+
+def _wait(starts: Sequence[Start]) -> int:
+    running = [
+        subprocess.Popen(each.command, stdin=subprocess.DEVNULL, env=each.environ)
+        for each in starts
+    ]
+
+    def send(number: int) -> None:
+        for process in running:
+            process.send_signal(number)
+
+    signal.signal(signal.SIGTERM, lambda number, _: send(number))
+    for name in ("SIGINT", "SIGUSR1", "SIGUSR2"):  # an engine sends these to all its processes
+        signal.signal(getattr(signal, name), lambda *_: None)
+    status, deadline = 0, float("inf")
+    while running:
+        time.sleep(0.1)
+        for process in [each for each in running if each.poll() is not None]:
+            running.remove(process)
+            if process.returncode and not status:
+                status, deadline = shell_status(process.returncode), time.monotonic() + _GRACE_S
+                send(signal.SIGTERM)
+        if time.monotonic() > deadline:
+            send(signal.SIGKILL)
+    return status
+
+
+def _on_node(path: str, number: int | None) -> None:
+    """Without a `number`, this is one of mpiexec's ranks."""
+    with open(path, "rb") as file:
+        errand = from_json(file.read(), _Errand)
+    environ = dict(os.environ)
+    if number is None:
+        way, node = "--torch-env", launchers.detect(environ).world_rank // errand.ranks
+        environ[launchers.WORLD_SIZE] = str(len(errand.nodes) * errand.ranks)
+    else:
+        way, node = f"--ranks={errand.ranks}", number
+        environ |= {launchers.NODE: str(node), launchers.NODES: str(len(errand.nodes))}
+    environ |= (os.fsdecode(each).partition("=")[::2] for each in errand.variables)
+    os.chdir(errand.directory)
+    if errand.visibility and not any(name in environ for name in VISIBILITY_VARIABLES):
+        if node == errand.home:
+            environ |= errand.visibility
+        elif len(survey(load_settings(), environ).allocation.gpus) > errand.visible_gpus:
+            raise GpurailError(nodes.UNKNOWN_GPUS.format(launcher="the launcher"))
+    os.execve(sys.executable, (*_SELF, "gpurail", "run", way, *errand.words), environ)
+
+
+if __name__ == "__main__":
+    try:
+        _on_node(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
+    except OSError as error:
+        trouble = (
+            f"cannot use {os.fsdecode(error.filename)}: {error.strerror}. The job's folder and "
+            "GPURAIL_HOME must be on a file system that all nodes share"
+        )
+    except GpurailError as error:
+        trouble = str(error)
+    print(f"gpurail: on {node_name()}, {trouble.rstrip('.')}.", file=sys.stderr)
+    sys.exit(125)

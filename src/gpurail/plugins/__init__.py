@@ -1,0 +1,1 @@
+"""The node agents that offer rails to Kubernetes and Nomad."""

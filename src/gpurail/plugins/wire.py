@@ -1,0 +1,96 @@
+"""gRPC services from a few lines of schema, so that no generated code has to be kept."""
+
+import concurrent.futures
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from gpurail.base.errors import GpurailError
+
+try:
+    import grpc
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+except ImportError:
+    raise GpurailError(
+        "a node agent needs more packages. In a clone of gpurail: pip install '.[kubernetes,nomad]'"
+    ) from None
+
+Fields = dict[str, Any]
+Method = Callable[[Any, Any], Fields | Iterator[Fields]]
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_SCALARS = ("string", "bytes", "bool", "int32", "int64", "double")
+_THREADS = 16  # each open stream holds one
+
+
+class Schema:
+    """Each message is a line of `name:type`, numbered from 1. Names count for nothing on the wire.
+
+    A type is a string unless given. `[T]` repeats, and `{T}` is a map from strings.
+    """
+
+    def __init__(self, **messages: str) -> None:
+        # Under proto2 a zero is sent too, as a `oneof` needs.
+        file = descriptor_pb2.FileDescriptorProto(name="wire.proto", syntax="proto2")
+        for name, line in {"Empty": "", **messages}.items():
+            message = file.message_type.add(name=name)
+            for number, word in enumerate(line.split(), start=1):
+                _add_field(message, number, *word.partition(":")[::2])
+        self._pool = descriptor_pool.DescriptorPool()
+        self._pool.Add(file)
+
+    def message(self, name: str) -> Any:
+        return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(name))
+
+    def service(self, name: str, methods: Mapping[str, tuple[str, str, Method]]) -> Any:
+        """Each has its request, its reply, and a function. `stream Reply` yields several."""
+        handlers = {}
+        for method, (request, reply, function) in methods.items():
+            kind = self.message(reply.removeprefix("stream "))
+            is_stream = reply.startswith("stream ")
+            make = (
+                grpc.unary_stream_rpc_method_handler
+                if is_stream
+                else grpc.unary_unary_rpc_method_handler
+            )
+            handlers[method] = make(
+                function,
+                self.message(request).FromString,
+                lambda fields, kind=kind: kind(**fields).SerializeToString(),
+            )
+        return grpc.method_handlers_generic_handler(name, handlers)
+
+
+def serve(paths: list[str], services: list[Any]) -> Any:
+    """On Unix sockets. Gives the server, which has started."""
+    server = grpc.server(concurrent.futures.ThreadPoolExecutor(_THREADS), services)
+    for path in paths:
+        try:
+            server.add_insecure_port(f"unix:{path}")
+        except RuntimeError:
+            raise GpurailError(
+                f"cannot listen at {path}. Check its folder, and your rights."
+            ) from None
+    server.start()
+    return server
+
+
+def refuse(call: Any, reason: str) -> NoReturn:
+    call.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
+    raise AssertionError("abort raises")
+
+
+def _add_field(message: Any, number: int, name: str, kind: str) -> None:
+    shape, inner = re.fullmatch(r"([\[{]?)(\w*)[\]}]?", kind).groups()  # type: ignore[union-attr]
+    label = _Field.LABEL_REPEATED if shape else _Field.LABEL_OPTIONAL
+    field = message.field.add(name=name, number=number, label=label)
+    if shape == "{":
+        entry = message.nested_type.add(name=f"{name.title().replace('_', '')}Entry")
+        entry.options.map_entry = True
+        _add_field(entry, 1, "key", "")
+        _add_field(entry, 2, "value", inner)
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{message.name}.{entry.name}"
+    elif (inner or "string") in _SCALARS:
+        field.type = getattr(_Field, f"TYPE_{(inner or 'string').upper()}")
+    else:
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{inner}"

@@ -1,0 +1,160 @@
+"""What Slurm, PBS and LSF have in common: the script below its directives, and how it is sent."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+
+from gpurail.base.errors import InputError
+from gpurail.base.shell import SITE_PROFILE, bash_line, for_bash, is_variable
+from gpurail.base.text import printable
+from gpurail.launch import nodes
+from gpurail.launch.command import locate
+from gpurail.launch.engines import TICKET
+from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.schedulers.adapter import Cursor
+from gpurail.schedulers.commands import Answer, LostReplyError, OutageError, SchedulerError
+from gpurail.schedulers.order import Order
+from gpurail.schedulers.spec import of_the_user
+from gpurail.schedulers.tickets import Ticket
+
+_KEEPING = f"""\
+# `gpurail submit` names a private folder, with your variables, for the log and the exit status.
+if [ -n "${{{TICKET}-}}" ]; then
+    ticket=${TICKET}
+    exec >>"$ticket/log" 2>&1
+    rm -f "$ticket/status" "$ticket/failure"
+    trap 'echo $? >"$ticket/status"' EXIT
+    [ ! -e "$ticket/variables" ] || . "$ticket/variables"
+fi
+# The command gets these signals too, and the script waits for it.
+trap 'exit 143' TERM
+trap 'exit 130' INT
+trap : USR1 USR2
+set -e"""
+# The engine and bash set these anew for each job.
+_OF_THE_ENGINE = ("PBS_", "LSB_", "LSF_", "LS_", "SLURM", "BASH", "SHELLOPTS")
+_OF_THE_SHELL = ("TMPDIR", "NCPUS", "PWD", "OLDPWD", "SHLVL", "_", "UID", "EUID", "PPID", "IFS")
+
+
+class BatchAdapter:
+    def study(self) -> None:
+        """Where sites name their resources freely, only a profile can tell of them."""
+
+    def output(self, native: str, cursor: Cursor) -> Iterator[bytes]:
+        """The script writes it beside the ticket."""
+        return iter(())
+
+
+def gpurail() -> list[str]:
+    """This installation, whatever the job's modules do to PATH."""
+    beside = os.path.join(os.path.dirname(sys.executable), "gpurail")
+    return [beside] if os.access(beside, os.X_OK) else [sys.executable, "-P", "-m", "gpurail"]
+
+
+def command(order: Order) -> list[str]:
+    """The user's words, inside their image if they named one."""
+    spec, profile = order.spec, order.profile
+    if not spec.image:
+        if not profile.setup and "PATH" not in spec.variables:
+            locate(order.command, spec.environ)
+        return list(order.command)
+    is_file = os.path.exists(spec.image) or spec.image.endswith(".sif") or "://" in spec.image
+    usual = ("apptainer", "exec", "--no-eval", "--rocm" if order.vendor == "amd" else "--nv")
+    image = spec.image if is_file else f"docker://{spec.image}"
+    return [*(profile.container or usual), image, *order.command]
+
+
+def through_launcher(order: Order, usual: Sequence[str]) -> list[str]:
+    """For PBS and LSF, whose `usual` launchers are best first."""
+    found = next((each for each in usual if shutil.which(each)), usual[-1])
+    launcher = order.profile.launcher or found
+    is_needed = order.spec.nodes > 1 or (order.ranks > 1 and launcher == "mpiexec")
+    flags = [*[f"--launcher={launcher}"] * is_needed, f"--ranks={order.ranks}", *order.run_flags()]
+    return [*gpurail(), "run", *flags, "--", *command(order)]
+
+
+def script(order: Order, prefix: str, directives: Sequence[str], ranks: Sequence[str]) -> str:
+    """`ranks` is the command line that starts them all. The user's options come last, and win."""
+    lines = ["#!/bin/bash", *(f"{prefix} {each}" for each in (*directives, *_options(order)))]
+    lines += ["", _KEEPING, ""]
+    if setup := order.profile.setup_lines:
+        profile = [f"    {line}" for line in SITE_PROFILE.splitlines()]
+        lines += ["if ! command -v module >/dev/null; then", "    set +e", *profile, "    set -e"]
+        lines += ["fi", *setup, ""]
+    lines.append(f"cd -- {for_bash(order.spec.directory)}")
+    lines += (f"export {name}={for_bash(value)}" for name, value in order.variables().items())
+    if order.spec.bare:
+        lines += [f"unset {TICKET}", f"{bash_line([*gpurail(), 'meter'])} || true"]
+        if order.requirements:
+            check = [*gpurail(), "run", "--dry-run", *order.run_flags()]
+            lines.append(f"{bash_line(check)} >/dev/null")
+    return "\n".join([*lines, *_attempts(order, command(order) if order.spec.bare else ranks), ""])
+
+
+def _attempts(order: Order, words: Sequence[str]) -> list[str]:
+    if not order.spec.retries:
+        return ["export GPURAIL_ATTEMPT=1", bash_line(words)]
+    return [
+        f"for attempt in {{1..{order.spec.retries + 1}}}; do",
+        '    [ -z "${ticket-}" ] || rm -f "$ticket/failure"',
+        f"    GPURAIL_ATTEMPT=$attempt {bash_line(words)} && exit || status=$?",
+        "done",
+        'exit "$status"',
+    ]
+
+
+def _options(order: Order) -> list[str]:
+    for each in order.options:
+        if not each.isprintable() or not each.startswith("-"):
+            raise InputError(
+                f"--option '{printable(each[:80])}' is no option of {order.title}. Write it on "
+                "one line, as in a script's directive, from its first dash."
+            )
+        try:
+            shlex.split(each)
+        except ValueError as error:
+            raise InputError(
+                f"--option {each[:80]}: {str(error).lower()}. Check its quotes."
+            ) from None
+    return order.options
+
+
+def environment(order: Order, ticket: Ticket) -> dict[str, str]:
+    """For the engine's own command."""
+    return _inherited(order) | {TICKET: ticket.folder}
+
+
+def _inherited(order: Order) -> dict[str, str]:
+    """A job that submits another passes on neither its own shape, nor its ranks' meeting point."""
+    environ = order.spec.environ
+    dropped: tuple[str, ...] = VISIBILITY_VARIABLES
+    if "TORCHELASTIC_RUN_ID" in environ:
+        dropped += ("MASTER_ADDR", "MASTER_PORT")
+    if "SLURM_JOB_ID" in environ:
+        dropped += tuple(k for k in environ if re.match("SLURM(?!_CONF|_JWT)|SRUN_", k))
+    return {k: v for k, v in of_the_user(environ).items() if k not in dropped}
+
+
+def carry_variables(order: Order, ticket: Ticket) -> None:
+    """PBS and LSF cannot carry some values, and show others the ones that they do carry."""
+    lines = (
+        f"export {name}={for_bash(value)}\n"
+        for name, value in nodes.portable(_inherited(order)).items()
+        if is_variable(name) and not name.startswith(_OF_THE_ENGINE) and name not in _OF_THE_SHELL
+    )
+    ticket.put("variables", os.fsencode("".join(lines)))
+
+
+def refusal(answer: Answer, order: Order, *, unreached: str, unheard: str) -> Exception:
+    """Of a submission that gave no id. The patterns match the program's complaints."""
+    failure = f"{answer.program} failed: {answer.complaint}"
+    if re.search(unheard, answer.err) or answer.status <= 0:
+        return LostReplyError(failure if answer.status else f"{answer.program} printed no id")
+    if re.search(unreached, answer.err):
+        return OutageError(failure)
+    if re.search("configuration source|pbsconf error|lsf.conf", answer.err):
+        return SchedulerError(f"{failure}. Run this on a login node of the cluster")
+    return InputError(f"{order.title} refuses the job: {answer.complaint}. --dry-run shows it.")

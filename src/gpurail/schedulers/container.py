@@ -1,0 +1,102 @@
+"""What Kubernetes and Nomad have in common: the script that starts a job's ranks on one node."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import yaml
+
+from gpurail.base.errors import InputError
+from gpurail.base.shell import for_sh
+from gpurail.base.text import printable
+from gpurail.launch import launchers
+from gpurail.schedulers.order import Order
+
+Json = dict[str, Any]
+
+_UNMETERED = (
+    "gpurail: this {place} has no gpurail, so the job is unmetered, and its ranks are not bound"
+)
+_SEVERAL = """\
+exec 3>&1
+trap 'trap "" TERM; kill 0; wait; exit 143' TERM
+for rank in {ranks}; do
+    {{ trap : TERM; LOCAL_RANK=$rank RANK=$((GROUP_RANK * {count} + rank)) "$@" >&3; echo $?; }} &
+done | {{ trap : TERM; while read -r status; do [ "$status" = 0 ] || exit "$status"; done; }} &
+wait $!"""
+
+
+class Start(NamedTuple):
+    """`/bin/sh` takes `arguments`."""
+
+    arguments: list[str]
+    variables: dict[str, str]
+
+
+def start(
+    order: Order, token: str, prelude: Sequence[str], carries: Callable[[str], bool]
+) -> Start:
+    """`prelude` sets the node's number, and where ranks meet.
+
+    Text that the engine would change, and so does not `carry`, is spelled out in the script.
+    """
+    own = {launchers.NODES: str(order.spec.nodes), launchers.LAUNCH: token} | order.variables()
+    lines = [*prelude, *order.profile.setup_lines]
+    lines += (f"export {name}={for_sh(value)}" for name, value in own.items() if not carries(value))
+    is_plain = all(map(carries, order.command))
+    lines += [] if is_plain else [f"set -- {' '.join(map(for_sh, order.command))}"]
+    lines += ['exec "$@"'] if order.spec.bare else _ranks(order)
+    return Start(
+        ["-ec", "\n".join([*lines, ""]), "gpurail", *(order.command if is_plain else ())],
+        {name: value for name, value in own.items() if carries(value)},
+    )
+
+
+def _ranks(order: Order) -> list[str]:
+    place, count = "image" if order.spec.image else "node", order.ranks
+    run = " ".join(map(for_sh, [f"--ranks={count}", *order.run_flags()]))
+    lines = ["if command -v gpurail >/dev/null; then", f'    exec gpurail run {run} -- "$@"', "fi"]
+    if order.unsettled:
+        rule = order.unsettled[0].text
+        words = f"gpurail: this {place} has no gpurail to check '{rule}'. Add it, or ask for less."
+        return [*lines, f"printf '%s\\n' {for_sh(words)} >&2", "exit 125"]
+    lines += [
+        f"echo {for_sh(_UNMETERED.format(place=place))} >&2",
+        '[ -n "$MASTER_ADDR" ] || export MASTER_ADDR=127.0.0.1',
+        '[ -n "$MASTER_PORT" ] || export MASTER_PORT=29500',
+        f"export WORLD_SIZE={count * order.spec.nodes} LOCAL_WORLD_SIZE={count}",
+        f"export GROUP_RANK=${launchers.NODE}",
+    ]
+    if count == 1:
+        return [*lines, "export LOCAL_RANK=0 RANK=$GROUP_RANK", 'exec "$@"']
+    return [*lines, "set +e", _SEVERAL.format(ranks=" ".join(map(str, range(count))), count=count)]
+
+
+def refuse_dependencies(order: Order, after: Sequence[str]) -> None:
+    if after:
+        raise order.refuse("--after", "Write: gpurail wait ID && gpurail submit ...")
+
+
+def override(order: Order, parts: Mapping[str, Json]) -> None:
+    """Applies options such as `pod.hostNetwork=true`, whose values are YAML. Lists are added to."""
+    for option in order.options:
+        found = re.fullmatch(r"(\w+)((?:\.(?:[\w/-]+|\"[^\"]+\"))+)=(.*)", option, re.DOTALL)
+        shown = printable(option[:80])
+        if not found or found[1] not in parts:
+            raise InputError(
+                f"--option '{shown}' is no option of {order.title}. Write PART.FIELD=VALUE, where "
+                f"PART is one of: {', '.join(parts)}."
+            )
+        *way, last = (each.strip('"') for each in re.findall(r'"[^"]+"|[^.]+', found[2]))
+        try:
+            # By way of JSON's own types, since YAML also has dates, sets and bytes.
+            value = msgspec.to_builtins(yaml.safe_load(found[3]), str_keys=True)
+        except (yaml.YAMLError, RecursionError, TypeError, ValueError):
+            raise InputError(f"--option '{shown}': its value is not YAML. Quote it.") from None
+        target = parts[found[1]]
+        for key in way:
+            if not isinstance(target := target.setdefault(key, {}), dict):
+                raise InputError(f"--option '{shown}': {key} has no fields. Set all of it.")
+        is_more = isinstance(value, list) and isinstance(target.get(last), list)
+        target[last] = target[last] + value if is_more else value

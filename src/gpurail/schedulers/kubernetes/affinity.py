@@ -1,0 +1,78 @@
+"""Rules about GPUs as node affinity, by the labels that the vendors' labellers set."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from gpurail.base.units import MIB
+from gpurail.placement.constraints import Constraint
+from gpurail.schedulers import models
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.order import Order
+
+_PRODUCT = {"nvidia": "nvidia.com/gpu.product", "amd": "amd.com/gpu.product-name"}
+_MEMORY_MIB = "nvidia.com/gpu.memory"
+_MAJOR = {
+    "compute_capability": "nvidia.com/gpu.compute.major",
+    "driver": "nvidia.com/cuda.driver-version.major",
+}
+
+
+def node_affinity(order: Order, vendor: str, nodes: Sequence[Json]) -> Json:
+    """`nodes` are those with such GPUs. With none to look at, NVIDIA's labels are taken as set."""
+    labels = [node["metadata"].get("labels", {}) for node in nodes]
+    key = order.profile.model_key or _PRODUCT[vendor]
+
+    def by_number(rule: Constraint) -> Json | None:
+        term = _comparison(rule) if vendor == "nvidia" else None
+        return (
+            term if term and (not labels or any(term["key"] in each for each in labels)) else None
+        )
+
+    numeric = {rule: term for rule in order.requirements if (term := by_number(rule))}
+    order.unsettled = [rule for rule in order.unsettled if rule not in numeric]
+    offers = order.offers(sorted({each[key] for each in labels if key in each}))
+    required, preferred = list(numeric.values()), []
+    rest = [
+        rule for rule in order.requirements if rule not in numeric and rule.attribute != "vendor"
+    ]
+    if rest and offers:
+        names = order.narrow(offers, rest) or [each.name for each in offers]
+        required.append({"key": key, "operator": "In", "values": list(names)})
+    for rule in list(order.preferences):
+        term = by_number(rule) if rule.weight > 0 else None
+        if term := term or _by_name(key, offers, rule):
+            preferred.append(
+                {"weight": abs(rule.weight), "preference": {"matchExpressions": [term]}}
+            )
+            order.preferences.remove(rule)
+    found: Json = {}
+    if required:
+        terms = {"nodeSelectorTerms": [{"matchExpressions": required}]}
+        found["requiredDuringSchedulingIgnoredDuringExecution"] = terms
+    if preferred:
+        found["preferredDuringSchedulingIgnoredDuringExecution"] = preferred
+    return found
+
+
+def _by_name(key: str, offers: Sequence[models.Offer], rule: Constraint) -> Json | None:
+    liked = [each.name for each in offers if each.meets(rule) is (rule.weight > 0)]
+    return {"key": key, "operator": "In", "values": liked} if liked else None
+
+
+def _comparison(rule: Constraint) -> Json | None:
+    """Labels are compared only as whole numbers, and only by Gt and Lt."""
+    if not re.fullmatch("[<>]=?", rule.operator):
+        return None
+    if rule.attribute in ("memory", "free_memory"):
+        key, value = _MEMORY_MIB, rule.values[0] / MIB
+    elif rule.attribute in _MAJOR and (
+        len(rule.values[0]) == 1 or (rule.operator in (">=", "<") and not any(rule.values[0][1:]))
+    ):
+        key, value = _MAJOR[rule.attribute], rule.values[0][0]
+    else:
+        return None
+    bounds = {">": math.floor(value), ">=": math.ceil(value) - 1}
+    bounds |= {"<": math.ceil(value), "<=": math.floor(value) + 1}
+    operator = "Gt" if ">" in rule.operator else "Lt"
+    return {"key": key, "operator": operator, "values": [str(bounds[rule.operator])]}

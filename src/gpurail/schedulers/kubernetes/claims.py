@@ -1,0 +1,57 @@
+"""Rules about GPUs as a claim for Dynamic Resource Allocation."""
+
+import json
+import math
+
+from msgspec.structs import replace
+
+from gpurail.placement.constraints import Constraint
+from gpurail.schedulers import models
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.order import Order
+
+DRIVERS = {"nvidia": "gpu.nvidia.com", "amd": "gpu.amd.com"}  # also their classes' names
+MOST_DEVICES = 32
+_VERSIONS = {"compute_capability": "cudaComputeCapability", "driver": "driverVersion"}
+
+
+def devices(order: Order, vendor: str) -> Json:
+    if order.gpus > MOST_DEVICES:
+        raise order.refuse(f"over {MOST_DEVICES} GPUs in a claim", "Add --nodes")
+    return {
+        "requests": [
+            {"name": "gpus", "exactly": gpu_request(order, vendor) | {"count": order.gpus}}
+        ]
+    }
+
+
+def gpu_request(order: Order, vendor: str) -> Json:
+    driver = DRIVERS[vendor]
+    rules = {rule: text for rule in order.requirements if (text := _expression(rule, driver))}
+    order.unsettled = [rule for rule in order.unsettled if rule not in rules]
+    selectors = [{"cel": {"expression": text}} for text in rules.values()]
+    return {"deviceClassName": driver} | ({"selectors": selectors} if selectors else {})
+
+
+def _expression(rule: Constraint, driver: str) -> str | None:
+    attributes, sign = f'device.attributes["{driver}"]', rule.operator
+    if rule.attribute == "model":
+        is_negated = sign == "!="
+        pattern = models.pattern(replace(rule, operator="=") if is_negated else rule)
+        return (
+            pattern and f"{'!' * is_negated}{attributes}.productName.matches({json.dumps(pattern)})"
+        )
+    if sign not in ("<", "<=", ">", ">="):
+        return None
+    if rule.attribute in ("memory", "free_memory"):
+        size = math.ceil(rule.values[0])
+        amount = next(
+            f"{size >> bits}{unit}"
+            for unit, bits in (("Gi", 30), ("Mi", 20), ("", 0))
+            if size % (1 << bits) == 0
+        )
+        return f'device.capacity["{driver}"].memory.compareTo(quantity("{amount}")) {sign} 0'
+    if rule.attribute in _VERSIONS and driver == DRIVERS["nvidia"]:
+        sign, version = models.version_bound(rule)
+        return f'{attributes}.{_VERSIONS[rule.attribute]}.compareTo(semver("{version}")) {sign} 0'
+    return None

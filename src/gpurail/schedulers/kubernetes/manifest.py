@@ -1,0 +1,191 @@
+"""An order as a Job, with the Service and the claim template that it may need."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import yaml
+
+from gpurail.base.errors import InputError
+from gpurail.base.host import user_name
+from gpurail.base.text import storable
+from gpurail.base.units import MIB
+from gpurail.launch import launchers
+from gpurail.schedulers import container
+from gpurail.schedulers.kubernetes import affinity, claims
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.kubernetes.survey import Survey, count_of
+from gpurail.schedulers.order import Order
+
+TOKEN, USER, NAME = "gpurail/ticket", "gpurail/user", "gpurail/name"
+CONTAINER = "job"
+_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
+_KEPT_S = 7 * 86400
+
+
+def user_label() -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", user_name())[:63].strip("_.-")
+
+
+def build(order: Order, token: str, namespace: str | None, seen: Survey) -> list[Json]:
+    """The Job comes last."""
+    spec = order.spec
+    if not spec.image:
+        raise InputError("Kubernetes runs a job in a container. Name its image with --image.")
+    name = re.sub("^(?![a-z])", "job-", order.plain_name("a-z0-9", 36, str.lower)) + f"-{token[:6]}"
+    labels = {TOKEN: token, USER: user_label()}
+
+    def head(api: str, kind: str) -> Json:
+        place = {"namespace": namespace} if namespace else {}
+        metadata = {"name": name, **place, "labels": dict(labels)}
+        return {"apiVersion": api, "kind": kind, "metadata": metadata}
+
+    box: Json = {"name": CONTAINER, "image": spec.image, "resources": _resources(order)}
+    pod: Json = {"restartPolicy": "Never", "containers": [box]}
+    template: Json = {"metadata": {"labels": dict(labels)}, "spec": pod}
+    job: Json = head("batch/v1", "Job") | {
+        "spec": {"backoffLimit": spec.retries, "ttlSecondsAfterFinished": _KEPT_S}
+    }
+    job["metadata"]["annotations"] = {NAME: storable(order.name)[:200]}
+    objects, queueing = [], _queue(order, seen, job, template)
+    if claim := _gpus(order, seen, queueing, template):
+        objects.append(
+            head("resource.k8s.io/v1", "ResourceClaimTemplate")
+            | {"spec": {"spec": {"devices": claim}}}
+        )
+        pod["resourceClaims"] = [{"name": "gpus", "resourceClaimTemplateName": name}]
+        box["resources"]["claims"] = [{"name": "gpus"}]
+    variables = {"GPURAIL_KUBERNETES_JOB": f"{namespace or ''}/{name}"}
+    if spec.nodes > 1:
+        service = {
+            "clusterIP": "None",
+            "publishNotReadyAddresses": True,
+            "selector": {TOKEN: token},
+        }
+        objects.append(head("v1", "Service") | {"spec": service})
+        job["spec"] |= {
+            "completionMode": "Indexed",
+            "completions": spec.nodes,
+            "parallelism": spec.nodes,
+        }
+        apart = {
+            "labelSelector": {"matchLabels": {TOKEN: token}},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        pod.setdefault("affinity", {})["podAntiAffinity"] = {
+            "requiredDuringSchedulingIgnoredDuringExecution": [apart]
+        }
+        pod["subdomain"] = name
+        variables |= {"MASTER_ADDR": f"{name}-0.{name}", "MASTER_PORT": "29500"}
+    if spec.limit_s:  # the Job's own would count the wait too, and delete the log
+        pod["activeDeadlineSeconds"] = math.ceil(spec.limit_s)
+    if spec.priority:
+        order.drop("--priority (use --option pod.priorityClassName=NAME)")
+    _command(order, token, variables, box)
+    # NCCL and PyTorch's loaders need more than a container's usual 64 MB of it.
+    box["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm"}]
+    pod["volumes"] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    job["spec"]["template"] = template
+    container.override(order, {"job": job, "template": template, "pod": pod, "container": box})
+    return [*objects, job]
+
+
+def as_yaml(objects: Sequence[Json]) -> str:
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=200)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Scripts stand as blocks. Go's reader takes more words for numbers and switches than ours."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_word = re.fullmatch(r"(?![yYnN]$)(-*[A-Za-z]|/)[ -~]*", text)
+        style = "|" if "\n" in text else None if is_word else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _resources(order: Order) -> Json:
+    memory = {"memory": f"{math.ceil(order.memory_bytes / MIB)}Mi"} if order.memory_bytes else {}
+    requests = ({"cpu": str(order.cpus)} if order.cpus else {}) | memory
+    return {name: each for name, each in (("requests", requests), ("limits", memory)) if each}
+
+
+def _queue(order: Order, seen: Survey, job: Json, template: Json) -> str | None:
+    queue, is_part = order.spec.queue, order.fraction or order.part_bytes
+    present: list[str] = ["kueue", "kai"] if seen.queues is None else seen.queues
+    kind: str | None = order.profile.queueing or (
+        "kai" if order.fraction and "kai" in present else next(iter(present), None)
+    )
+    if order.fraction and not (queue and kind == "kai"):
+        raise order.refuse(
+            "a fraction outside a queue of KAI Scheduler",
+            "Name one with --queue, or ask for --gpus 1",
+        )
+    if not queue:
+        return None
+    if not kind:
+        raise order.refuse(
+            "--queue", "This cluster has neither Kueue nor KAI Scheduler, so leave it out"
+        )
+    if kind == "kueue":
+        job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = order.word("--queue", queue)
+        job["spec"]["suspend"] = True
+    else:
+        template["metadata"]["labels"]["kai.scheduler/queue"] = order.word("--queue", queue)
+        template["spec"]["schedulerName"] = "kai-scheduler"
+    return kind if is_part else None
+
+
+def _gpus(order: Order, seen: Survey, sharing: str | None, template: Json) -> Json | None:
+    """Gives a claim's devices, or else asks for the device plugin's resource."""
+    profile, pod = order.profile, template["spec"]
+    present = (
+        v for v, r in _RESOURCES.items() if seen.offering(r) or seen.has_class(claims.DRIVERS[v])
+    )
+    vendor = order.settle_vendor(next(present, "nvidia"))
+    resource = profile.gpu_resource or _RESOURCES[vendor]
+    pod["tolerations"] = [{"key": _RESOURCES[vendor], "operator": "Exists", "effect": "NoSchedule"}]
+    is_claimed = (
+        seen.has_class(claims.DRIVERS[vendor]) if profile.claims is None else profile.claims
+    )
+    if is_claimed and sharing != "kai":
+        return claims.devices(order, vendor)
+    nodes = seen.offering(resource)
+    if found := affinity.node_affinity(order, vendor, nodes):
+        pod["affinity"] = {"nodeAffinity": found}
+    if sharing == "kai":
+        size = str(math.ceil((order.part_bytes or 0) / MIB))
+        part = {"gpu-fraction": f"{order.fraction:g}"} if order.fraction else {"gpu-memory": size}
+        template["metadata"]["annotations"] = part
+        return None
+    pod["containers"][0]["resources"].setdefault("limits", {})[resource] = order.gpus
+    if seen.nodes is not None and all(count_of(node, resource) < order.gpus for node in nodes):
+        order.notes.append(
+            f"warning: no node has {order.gpus} of {resource} now, so it waits for one to join"
+        )
+    return None
+
+
+def _command(order: Order, token: str, own: dict[str, str], box: Json) -> None:
+    number = "$JOB_COMPLETION_INDEX" if order.spec.nodes > 1 else "0"
+    start = container.start(order, token, [f"export {launchers.NODE}={number}"], _is_text)
+    box["command"] = ["/bin/sh"]
+    box["args"] = list(map(_unexpanded, start.arguments))
+    box["env"] = [
+        {"name": name, "value": _unexpanded(value)}
+        for name, value in (own | start.variables).items()
+    ]
+
+
+def _is_text(word: str) -> bool:
+    return storable(word) == word
+
+
+def _unexpanded(text: str) -> str:
+    """Kubernetes replaces `$(NAME)`, and turns `$$` into `$`."""
+    return re.sub(r"\$(?=[$(])", "$$", text)

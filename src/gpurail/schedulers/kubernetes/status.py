@@ -1,0 +1,119 @@
+"""A Job's state, from its conditions and its pods."""
+
+import datetime
+from collections.abc import Sequence
+
+from gpurail.broker.messages import JobState, Listed
+from gpurail.schedulers.adapter import ending
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.kubernetes.manifest import NAME, USER
+
+_PASSING = ("ContainerCreating", "PodInitializing")
+_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def listed(job_id: str, job: Json, pods: Sequence[Json], news: str) -> Listed:
+    """`news` is the word of its queue or its controller, for a Job without pods."""
+    metadata, status = job["metadata"], job.get("status", {})
+    state, reason, code = _state(job, pods, news)
+    starts = [moment(pod.get("status", {}).get("startTime")) for pod in pods]
+    ends = [moment(c.get("lastTransitionTime")) for c in _true(status, "Complete", "Failed")]
+    is_stuck = (
+        state == "queued"
+        and reason.startswith("Kubernetes says")
+        and "ContainerCreating" not in reason
+    )
+    return Listed(
+        id=job_id,
+        name=metadata.get("annotations", {}).get(NAME, metadata["name"]),
+        user=metadata.get("labels", {}).get(USER, ""),
+        account=None,
+        state=state,
+        reason=reason,
+        status=code,
+        attempts=sum(
+            index_of(pod) == 0 and bool(start) for pod, start in zip(pods, starts, strict=True)
+        ),
+        submit=moment(metadata.get("creationTimestamp")),
+        start=None if state == "queued" else min(filter(None, starts), default=None),
+        end=max(filter(None, ends), default=None),
+        warnings=(reason,) if is_stuck else (),
+    )
+
+
+def index_of(pod: Json) -> int:
+    return int(pod["metadata"].get("annotations", {}).get(_INDEX, 0))
+
+
+def moment(text: str | None) -> float | None:
+    return datetime.datetime.fromisoformat(text).timestamp() if text else None
+
+
+def _true(status: Json, *kinds: str) -> list[Json]:
+    return [c for c in status.get("conditions", ()) if c["type"] in kinds and c["status"] == "True"]
+
+
+def _state(job: Json, pods: Sequence[Json], news: str) -> tuple[JobState, str, int | None]:
+    status = job.get("status", {})
+    if _true(status, "Complete"):
+        return "succeeded", "", 0
+    if failed := _true(status, "Failed"):
+        return "failed", *_failure(failed[0], pods)
+    phases = [pod.get("status", {}).get("phase") for pod in pods]
+    if "deletionTimestamp" in job["metadata"]:
+        return "running" if "Running" in phases else "queued", "it is being cancelled", None
+    if "Unknown" in phases:
+        return "unknown", "Kubernetes has lost touch with its node", None
+    waits = [
+        _why_pending(pod) for pod, phase in zip(pods, phases, strict=True) if phase == "Pending"
+    ]
+    if "Running" in phases:
+        return "running", waits[0] if waits else "", None
+    if waits:
+        return "queued", waits[0], None
+    if news:
+        return "queued", f"Kubernetes says: {news}", None
+    if job["spec"].get("suspend"):
+        return "queued", "it is suspended, until its queue admits it", None
+    if "Failed" in phases and len(phases) <= job["spec"].get("backoffLimit", 0):
+        return "queued", "it failed, and is to run again", None
+    return (
+        ("running", "", None) if pods else ("queued", "Kubernetes has made no pod for it yet", None)
+    )
+
+
+def _why_pending(pod: Json) -> str:
+    status = pod.get("status", {})
+    for each in status.get("conditions", ()):
+        if each["type"] == "PodScheduled" and each["status"] != "True" and each.get("message"):
+            return f"Kubernetes says: {each['message'].partition(' preemption:')[0].rstrip('.,')}"
+    for each in status.get("containerStatuses", ()):
+        waiting = each.get("state", {}).get("waiting", {})
+        if waiting and waiting.get("reason") not in _PASSING:
+            return f"Kubernetes says: {waiting.get('reason')}: {waiting.get('message', '')}".rstrip(
+                ": "
+            )
+    node = pod["spec"].get("nodeName")
+    return f"it is starting on {node}" if node else "it has not been placed yet"
+
+
+def _failure(condition: Json, pods: Sequence[Json]) -> tuple[str, int | None]:
+    """Of the last pod to fail by itself, since the Job then stops the others."""
+    failed = [pod for pod in pods if pod.get("status", {}).get("phase") == "Failed"]
+    failed.sort(
+        key=lambda pod: (
+            "deletionTimestamp" not in pod["metadata"],
+            pod["metadata"]["creationTimestamp"],
+        )
+    )
+    status = failed[-1]["status"] if failed else condition
+    ends = (each.get("state", {}).get("terminated") for each in status.get("containerStatuses", ()))
+    end: Json = next((each for each in ends if each and each.get("exitCode")), {})
+    code = end.get("exitCode")
+    if status.get("reason") == "DeadlineExceeded":
+        return "it reached its time limit", code
+    if end.get("reason") == "OOMKilled":
+        return "it ran out of host memory. Raise --host-memory", code
+    if message := status.get("message") or end.get("message"):
+        return f"Kubernetes says: {message.strip()[:400]}", code
+    return ending(code), code

@@ -1,0 +1,99 @@
+"""LSF, through bsub, bjobs and bkill."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from gpurail.base.errors import InputError
+from gpurail.broker.messages import JobState, Listed
+from gpurail.launch.engines import TICKET
+from gpurail.schedulers import batch, commands
+from gpurail.schedulers.adapter import Seen, ending
+from gpurail.schedulers.commands import OutageError
+from gpurail.schedulers.lsf import bjobs, script
+from gpurail.schedulers.order import Order
+from gpurail.schedulers.tickets import Site, Ticket
+
+_UNREACHED = "LSF is down|Cannot connect to LSF|not responding|LIM is down|Cannot locate master"
+_UNHEARD = "[Tt]imed? ?out|Failed in an LSF library call|XDR"
+_OUTAGE = f"{_UNREACHED}|{_UNHEARD}"
+_MARK = "gpurail-"
+
+
+class Lsf(batch.BatchAdapter):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._site: Site | None = None
+
+    def site(self) -> Site:
+        if not self._site:
+            answer = commands.call(("lsid",), self._seconds)
+            if not (found := re.search(r"cluster name is (\S+)", answer.out)):
+                raise answer.failure(_OUTAGE)
+            self._site = Site("lsf", found[1])
+        return self._site
+
+    def write(self, order: Order, after: Sequence[str], token: str) -> str:
+        return script.write(order, after)
+
+    def send(self, text: str, order: Order, ticket: Ticket) -> str:
+        batch.carry_variables(order, ticket)
+        # bsub reads directives only from its input. Without -o, LSF mails the output.
+        words = ("bsub", "-o", os.devnull, "-Jd", _MARK + ticket.token, "-env", TICKET)
+        environ = batch.environment(order, ticket)
+        environ.pop("BSUB_QUIET", None)
+        answer = commands.call_once(words, self._seconds, environ, os.fsencode(text))
+        if found := re.search(r"Job <([0-9]+)> is submitted", answer.out + answer.err):
+            return found[1]
+        raise batch.refusal(answer, order, unreached=_UNREACHED, unheard=_UNHEARD)
+
+    def look(self, natives: Sequence[str], *, and_own: bool) -> list[Seen]:
+        ids = [each for each in natives if re.fullmatch(r"[1-9][0-9]{0,11}(\[[0-9]+\])?", each)]
+        if not ids and not and_own:
+            return []
+        words = ("bjobs", "-a", "-json", "-o", bjobs.FIELDS, *(() if and_own else ids))
+        answer = commands.call(words, self._seconds)
+        if "{" in answer.out:
+            try:
+                return list(map(self._seen, bjobs.records(answer.out)))
+            except InputError as error:
+                raise OutageError(f"bjobs answered, but {error}") from None
+        if re.search("No (unfinished )?job found|is not found", answer.out + answer.err):
+            return []
+        raise answer.failure(_OUTAGE)
+
+    def cancel(self, natives: Sequence[str]) -> None:
+        answer = commands.call(("bkill", *natives), self._seconds)
+        lines = answer.err.strip().split("\n")
+        if answer.status and not all(re.search("already finished|No matching", x) for x in lines):
+            raise answer.failure(_OUTAGE)
+
+    def _seen(self, record: Mapping[str, str]) -> Seen:
+        run, word = bjobs.attempt(record), record.get("STAT", "")
+        state: JobState = (
+            run.state if word in bjobs.STATES and run.state != "finished" else "unknown"
+        )
+        why = record.get("PEND_REASON" if state == "queued" else "EXIT_REASON", "").strip(" ;")
+        if "TERM_RUNLIMIT" in why:
+            reason = "it reached its time limit"
+        elif why or word not in ("RUN", "DONE", "EXIT"):
+            reason = f"LSF says: {why or word}"
+        else:
+            reason = ending(run.status) if state == "failed" else ""
+        is_stuck = word == "PSUSP" or re.search("invalid|never|not satisfied: |No hosts", why)
+        job = Listed(
+            id=self.site().id_of(run.id),
+            name=run.name,
+            user=run.user,
+            account=run.account or None,
+            state=state,
+            reason=reason,
+            status=run.status,
+            asks=str(run.gpus.whole or ""),
+            attempts=int(bool(run.start)),
+            submit=run.submit,
+            start=run.start,
+            end=run.end,
+            warnings=(reason,) if is_stuck and state == "queued" else (),
+        )
+        return Seen(run.id, job, record.get("JOB_DESCRIPTION", "").removeprefix(_MARK))

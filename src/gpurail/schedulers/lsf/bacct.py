@@ -1,0 +1,90 @@
+"""`bacct -l`: the jobs that have ended."""
+
+import re
+import time
+from collections.abc import Iterable, Iterator
+
+from gpurail.schedulers.history import USUAL_DAYS, Attempt, Gpus, History, Query, State
+from gpurail.schedulers.lsf import values
+from gpurail.schedulers.lsf.bjobs import CANCELLED
+
+SIGN = re.compile(r"(?m)^\s{0,20}Job <[0-9]+(\[[0-9]+\])?>, ")
+_WRAP = " " * 21  # before the rest of a line that was cut, even within a word
+_GPU_ROW = re.compile(r"(?m)^ {0,2}(\S*) +[0-9]+ +([0-9]+) +\S")
+
+
+def command(query: Query) -> list[str]:
+    words = ["bacct", "-l", "-gpu", "-u", " ".join(query.users) or "all"]
+    if query.job:
+        return [*words, query.job]
+    since = query.since or (query.until or time.time()) - USUAL_DAYS * 86400
+    # By their end, so a job that ran on past `until` is there too.
+    return [*words, "-C", time.strftime("%Y/%m/%d/%H:%M,", time.localtime(max(since, 86400)))]
+
+
+def read(lines: Iterable[str]) -> History:
+    attempts = list(map(_attempt, _entries(lines)))
+    has_none = attempts and not any(each.gpus.whole for each in attempts)
+    return History(attempts, ["LSF recorded no GPUs. Save it with: bacct -l -gpu"] * bool(has_none))
+
+
+def _entries(lines: Iterable[str]) -> Iterator[str]:
+    entry: list[str] = []
+    for line in lines:
+        line = line.rstrip("\n")
+        if SIGN.match(line):
+            yield from ["\n".join(entry)] if entry else ()
+            entry = [line]
+        elif entry and line.startswith(_WRAP):
+            entry[-1] += line[len(_WRAP) :]
+        elif entry and len(entry) < 100_000:
+            entry.append(line)
+    yield from ["\n".join(entry)] if entry else ()
+
+
+def _attempt(entry: str) -> Attempt:
+    head = entry.partition("\n")[0].partition(", Command <")[0]
+
+    def field(name: str) -> str:
+        # An editor may have trimmed a space at which a line was cut.
+        found = re.search(rf"(?:^|, ?) *{name.replace(' ', ' ?')} ?<([^>]*)>", head)
+        return found[1] if found else ""
+
+    def event(word: str) -> tuple[float | None, str]:
+        found = re.findall(
+            rf"(?m)^ *(\w{{3}} \w{{3}} [ 0-9:]{{10,17}}): (?:\[\d+\] )?(?i:{word})(.*)", entry
+        )
+        return (values.moment(found[-1][0]), found[-1][1]) if found else (None, "")
+
+    (start, dispatch), (end, outcome) = event("dispatched|started"), event("completed")
+    slots = re.findall(r"<([^<>]+)>", re.split(", ?(?:Allocated|Effective)", dispatch)[0])
+    hosts = values.hosts(slots)
+    state: State = {"DONE": "succeeded", "EXIT": "failed"}.get(field("Status"), "finished")  # type: ignore[assignment]
+    name = field("Job")
+    return Attempt(
+        engine="lsf",
+        id=name,
+        raw_id=name,
+        name=field("Job Name"),
+        user=field("User"),
+        account=field("Project").removeprefix("default"),
+        partition=field("Queue"),
+        state="cancelled" if CANCELLED.search(outcome) else state,
+        status=0 if state == "succeeded" else None,
+        submit=event("submitted")[0],
+        start=start,
+        end=end,
+        elapsed_s=max(0.0, end - start) if start and end else 0,
+        nodes=",".join(hosts),
+        gpus=Gpus(_held(entry) or values.asked_gpus(dispatch, len(hosts), len(slots))),
+    )
+
+
+def _held(entry: str) -> int:
+    """A row for each task and GPU, of which only a host's first names it."""
+    table = entry.partition("GPU_ALLOCATION:")[2].partition("Accounting information")[0]
+    held, host = set(), 0
+    for name, gpu in _GPU_ROW.findall(table):
+        host += bool(name)
+        held.add((host, gpu))
+    return len(held)

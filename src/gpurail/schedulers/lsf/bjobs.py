@@ -1,0 +1,81 @@
+"""`bjobs -json`: the jobs that wait or run, and those that ended within the last hour."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from gpurail.base.errors import InputError
+from gpurail.schedulers.history import Attempt, Gpus, History, State
+from gpurail.schedulers.lsf import values
+
+FIELDS = (
+    "jobid jobindex stat exit_code exit_reason pend_reason user proj_name queue job_name "
+    "job_description submit_time start_time finish_time run_time exec_host gpu_alloc "
+    "effective_resreq"
+)
+SIGN = re.compile(r'"COMMAND"\s*:\s*"bjobs"')
+STATES: dict[str, State] = {"DONE": "succeeded", "EXIT": "failed"}
+STATES |= dict.fromkeys(("PEND", "PROV", "PSUSP", "WAIT"), "queued")
+STATES |= dict.fromkeys(("RUN", "USUSP", "SSUSP"), "running")
+CANCELLED = re.compile("TERM_(FORCE_)?(OWNER|ADMIN)|TERM_ORPHAN")
+
+
+def records(text: str) -> list[dict[str, str]]:
+    """Without those for ids that it does not know. Words of waiting may come first."""
+    try:
+        document = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
+        found = [{key: str(value) for key, value in each.items()} for each in document["RECORDS"]]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"its JSON is cut short or damaged ({error})") from None
+    return [each for each in found if each.get("JOBID") and "ERROR" not in each]
+
+
+def attempt(record: Mapping[str, str]) -> Attempt:
+    def text(key: str) -> str:
+        return record.get(key, "")
+
+    index, code = text("JOBINDEX").strip("0-"), text("EXIT_CODE")
+    name = f"{text('JOBID')}[{text('JOBINDEX')}]" if index else text("JOBID")
+    state = STATES.get(text("STAT"), "running")
+    if state == "failed" and CANCELLED.search(text("EXIT_REASON")):
+        state = "cancelled"
+    start = None if state == "queued" else values.moment(text("START_TIME"))
+    end = None if state in ("queued", "running") else values.moment(text("FINISH_TIME"))
+    slots = text("EXEC_HOST").split(":")
+    hosts = values.hosts(slots)
+    held = {
+        (host, gpu)
+        for host, _, gpus in (each.partition(":") for each in text("GPU_ALLOC").split(";"))
+        for gpu in re.findall("[0-9]+", gpus)
+    }
+    count = sum(int(n[1]) if (n := re.match(r"([0-9]{1,6})\*", each)) else 1 for each in slots)
+    return Attempt(
+        engine="lsf",
+        id=name,
+        raw_id=name,
+        name=text("JOB_NAME"),
+        user=text("USER"),
+        account=text("PROJ_NAME").removeprefix("default"),
+        partition=text("QUEUE"),
+        state=state,
+        status=0 if state == "succeeded" else int(code) if code.isdecimal() else None,
+        submit=values.moment(text("SUBMIT_TIME")),
+        start=start,
+        end=end,
+        elapsed_s=_seconds(text("RUN_TIME")) or (end - start if start and end else 0),
+        nodes=",".join(hosts),
+        gpus=Gpus(len(held) or values.asked_gpus(text("EFFECTIVE_RESREQ"), len(hosts), count)),
+    )
+
+
+def read(text: str) -> History:
+    found = records(text)
+    if found and not {"STAT", "START_TIME", "EXEC_HOST"} <= found[0].keys():
+        raise InputError(f"it lacks fields. Save it with: bjobs -a -json -o '{FIELDS}'")
+    return History(list(map(attempt, found)))
+
+
+def _seconds(text: str) -> int:
+    """`34 second(s)`, or `00:00:34` where the site sets LSB_HMS_TIME_FORMAT."""
+    parts = re.findall("[0-9]{1,10}", text)[:3]
+    return sum(int(part) * 60**power for power, part in enumerate(reversed(parts)))

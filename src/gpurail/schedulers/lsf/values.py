@@ -1,0 +1,46 @@
+"""LSF's times, hosts and counts of GPUs."""
+
+import re
+import time
+from collections.abc import Iterable
+
+_TIME = re.compile(
+    r"(?:([A-Z][a-z]{2}) )?([A-Z][a-z]{2}) +([0-9]{1,2}) ([0-9]{2}):([0-9]{2})(?::([0-9]{2}))?"
+    r"(?: ([0-9]{4}))?"
+)
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_DAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+
+
+def moment(text: str, now: float | None = None) -> float | None:
+    """Unless the site sets LSB_DISPLAY_YEAR, it is the latest year that fits the day."""
+    found = _TIME.match(text.strip())
+    if not found or found[2] not in _MONTHS:
+        return None
+    now = time.time() if now is None else now
+    day, hour, minute, second = (int(each or 0) for each in found.groups()[2:6])
+    latest = time.localtime(now).tm_year + 1
+    for year in [int(found[7])] if found[7] else range(latest, latest - 30, -1):
+        try:
+            value = time.mktime(
+                (year, _MONTHS.index(found[2]) + 1, day, hour, minute, second, 0, 0, -1)
+            )
+        except (OverflowError, ValueError):
+            return None
+        local = time.localtime(value)
+        fits = value < now + 86400 and local.tm_mday == day
+        if found[7] or (fits and found[1] in (None, _DAYS[local.tm_wday])):
+            return value
+    return None
+
+
+def hosts(slots: Iterable[str]) -> list[str]:
+    """From `n1` for each slot, or `4*n1`."""
+    names = (re.sub(r"[\[\],]", "", each.rpartition("*")[2]).partition(".")[0] for each in slots)
+    return list(dict.fromkeys(filter(None, names)))
+
+
+def asked_gpus(requirement: str, host_count: int, slot_count: int) -> int:
+    """From the effective resource requirement."""
+    found = re.search(r"ngpus_(?:physical|excl_[pt])=([0-9]{1,4})[.0-9]*(/task)?", requirement)
+    return int(found[1]) * (slot_count if found[2] else host_count) if found else 0

@@ -1,0 +1,117 @@
+"""Nomad, through its API."""
+
+import contextlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpurail.base.errors import InputError
+from gpurail.schedulers import container
+from gpurail.schedulers.adapter import Cursor, Seen
+from gpurail.schedulers.container import Json
+from gpurail.schedulers.nomad import job, status
+from gpurail.schedulers.nomad.client import Client, RefusedError
+from gpurail.schedulers.order import Order
+from gpurail.schedulers.profiles import Profile
+from gpurail.schedulers.tickets import Site, Ticket
+
+_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_./-]{0,199}")
+_MOST_NAMED = 20
+
+
+class Nomad:
+    def __init__(self, profile: Profile, seconds: float) -> None:
+        self._client = Client(profile.address, profile.namespace, seconds)
+        self._groups: list[Json] | None = None
+
+    def site(self) -> Site:
+        return Site("nomad", self._client.namespace, self._client.address)
+
+    def study(self) -> None:
+        with contextlib.suppress(RefusedError):
+            nodes = self._client.items("/v1/nodes", resources="true")
+            resources = (n.get("NodeResources") or {} for n in nodes if n["Status"] == "ready")
+            self._groups = [group for each in resources for group in each.get("Devices") or ()]
+
+    def write(self, order: Order, after: Sequence[str], token: str) -> str:
+        container.refuse_dependencies(order, after)
+        return (
+            json.dumps(job.build(order, token, self._client.namespace, self._groups), indent=2)
+            + "\n"
+        )
+
+    def send(self, text: str, order: Order, ticket: Ticket) -> str:
+        body = json.loads(text)
+        try:  # with this index, it never replaces another job
+            self._client.send(
+                "POST", "/v1/jobs", body | {"EnforceIndex": True, "JobModifyIndex": 0}
+            )
+        except RefusedError as error:
+            raise InputError(f"Nomad refuses the job: {error.message}.") from None
+        return str(body["Job"]["ID"])
+
+    def look(self, natives: Sequence[str], *, and_own: bool) -> list[Seen]:
+        names = list(filter(_ID.fullmatch, natives))
+        if not names and not and_own:
+            return []
+
+        def only(key: str, wanted: Sequence[str]) -> dict[str, str]:
+            is_few = 0 < len(wanted) <= _MOST_NAMED
+            return (
+                {"filter": " or ".join(f'{key} == "{each}"' for each in wanted)} if is_few else {}
+            )
+
+        # Jobs are read first, so that one that is dead has all its allocations listed after it.
+        jobs = {
+            each["ID"]: each
+            for each in self._client.items(
+                "/v1/jobs", meta="true", **only("ID", [] if and_own else names)
+            )
+            if each["ID"] in names
+            or (and_own and (each.get("Meta") or {}).get(job.USER) == job.user_label())
+        }
+        parts: dict[tuple[str, str], list[Json]] = defaultdict(list)
+        for kind in ("allocations", "evaluations") if jobs else ():
+            for each in self._client.items(f"/v1/{kind}", **only("JobID", list(jobs))):
+                parts[kind, each["JobID"]].append(each)
+        return [
+            Seen(
+                name,
+                status.listed(
+                    self.site().id_of(name),
+                    each,
+                    parts["allocations", name],
+                    parts["evaluations", name],
+                ),
+                (each.get("Meta") or {}).get(job.TOKEN, ""),
+            )
+            for name, each in jobs.items()
+        ]
+
+    def cancel(self, natives: Sequence[str]) -> None:
+        for name in natives:
+            self._client.send("DELETE", f"/v1/job/{name}")
+
+    def output(self, native: str, cursor: Cursor) -> Iterator[bytes]:
+        allocations = self._client.send("GET", f"/v1/job/{native}/allocations") or []
+        for each in sorted(
+            allocations, key=lambda a: (len(a["Name"]), a["Name"], a["CreateIndex"])
+        ):
+            for task in each.get("TaskStates") or ():
+                for stream in ("stdout", "stderr") if task != job.LIMIT else ():
+                    yield self._more(each["ID"], task, stream, cursor)
+
+    def _more(self, allocation: str, task: str, stream: str, cursor: Cursor) -> bytes:
+        key = f"{allocation} {task} {stream}"
+        where = {"task": task, "type": stream, "origin": "start", "offset": str(cursor.get(key, 0))}
+        try:
+            data = self._client.request(
+                "GET", f"/v1/client/fs/logs/{allocation}", plain="true", **where
+            )
+        except RefusedError as error:
+            if error.status != 404 and "not started" not in error.message:
+                raise
+            return b""
+        cursor[key] = cursor.get(key, 0) + len(data)
+        return data

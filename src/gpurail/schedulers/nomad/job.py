@@ -1,0 +1,124 @@
+"""An order as a batch job, in the JSON that `nomad job run -json` takes."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from gpurail.base.host import user_name
+from gpurail.base.shell import for_sh
+from gpurail.base.text import storable
+from gpurail.base.units import MIB
+from gpurail.launch import launchers
+from gpurail.schedulers import container
+from gpurail.schedulers.container import Json
+from gpurail.schedulers.nomad import devices
+from gpurail.schedulers.order import Order
+
+TOKEN, USER = "gpurail_ticket", "gpurail_user"
+TASK, LIMIT = "job", "time-limit"
+_USUAL_MEMORY_MIB = 4096  # Nomad's own 300 MB would end most GPU programs as they load
+_SECOND = 10**9
+# Each node registers under its number. Nomad starts them one by one, so they wait for each other.
+_PEERS = """\
+{{ range nomadService "NAME" }}peer_{{ index .Tags 0 }}='{{ .Address }} {{ .Port }}'
+{{ end }}"""
+_MEETING = """\
+until [ "$(set | grep -c '^peer_[0-9]*=')" -ge {count} ]; do
+    sleep 1
+    . "$NOMAD_TASK_DIR/peers"
+done
+sleep 2
+meet() {{ export MASTER_ADDR="$1" MASTER_PORT="$2"; }}
+meet $peer_0"""
+
+
+def user_label() -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", user_name())
+
+
+def build(order: Order, token: str, namespace: str, groups: Sequence[Json] | None) -> Json:
+    spec = order.spec
+    name = f"{order.plain_name('a-z0-9', 48, str.lower)}-{token[:6]}"
+    resources: Json = {"Cores": order.cpus} if order.cpus else {}
+    resources["MemoryMB"] = math.ceil((order.memory_bytes or 0) / MIB) or _USUAL_MEMORY_MIB
+    resources["Devices"] = [devices.device(order, groups)]
+    start = container.start(order, token, _prelude(order), _is_untouched)
+    task = _task(order, TASK, start.arguments) | {"Env": start.variables, "Resources": resources}
+    task["KillTimeout"] = 30 * _SECOND
+    if spec.retries and spec.nodes > 1:
+        raise order.refuse(
+            "--retries on several nodes", "It would restart one node alone, so leave it out"
+        )
+    again = {"Attempts": spec.retries, "Interval": 86400 * _SECOND, "Unlimited": False}
+    group: Json = {
+        "Name": "nodes",
+        "Count": spec.nodes,
+        "RestartPolicy": {"Attempts": 0, "Mode": "fail"},
+        "ReschedulePolicy": again | {"Delay": 5 * _SECOND, "DelayFunction": "constant"},
+        "Networks": [{"DynamicPorts": [{"Label": "ranks"}]}],
+        "Tasks": [task],
+    }
+    if spec.nodes > 1:
+        group["Constraints"] = [{"Operand": "distinct_hosts", "RTarget": "true"}]
+        service = {"Name": name, "Provider": "nomad", "PortLabel": "ranks", "AddressMode": "host"}
+        task["Services"] = [service | {"Tags": ["${NOMAD_ALLOC_INDEX}"]}]
+        peers = {
+            "EmbeddedTmpl": _PEERS.replace("NAME", name),
+            "DestPath": "local/peers",
+            "ChangeMode": "noop",
+        }
+        task["Templates"] = [peers | {"Wait": {"Min": _SECOND // 10, "Max": _SECOND}}]
+        task["Config"] |= {"network_mode": "host"} if spec.image else {}
+    if spec.limit_s:  # a task that fails ends its group, and the leader's end stops this one
+        limit = _task(
+            order,
+            LIMIT,
+            ["-c", f"trap exit INT TERM; sleep {math.ceil(spec.limit_s)} & wait; exit 124"],
+        )
+        group["Tasks"].append(limit | {"Resources": {"CPU": 1, "MemoryMB": 16}})
+        task["Leader"] = True
+    job: Json = {"ID": name, "Name": name, "Type": "batch", "Namespace": namespace}
+    job["Meta"] = {TOKEN: token, USER: user_label()}
+    if spec.queue:
+        job["NodePool"] = order.word("--queue", spec.queue)
+    if spec.priority:
+        job["Priority"] = max(1, min(100, 50 + spec.priority))
+    job["TaskGroups"] = [group]
+    container.override(order, {"job": job, "group": group, "task": task})
+    return {"Job": job}
+
+
+def _task(order: Order, name: str, arguments: Sequence[str]) -> Json:
+    image = order.spec.image
+    driver = order.profile.driver or ("docker" if image else "raw_exec")
+    if bool(image) != (driver in ("docker", "podman")) or not _is_untouched(image or ""):
+        raise order.refuse(
+            f"{'that' if image else 'no'} --image with the driver {driver}", "Check both"
+        )
+    # The driver reads these as templates, and only a profile's own lines can hold such signs.
+    words = [re.sub(r"([$%])\{", r"\1\1{", each) for each in arguments]
+    config: Json = {"command": "/bin/sh", "args": words}
+    if image:
+        config = {"image": image, "entrypoint": ["/bin/sh"], "args": words}
+        config |= {"shm_size": 8 << 30} if driver == "docker" and name == TASK else {}
+    return {"Name": name, "Driver": driver, "Config": config}
+
+
+def _prelude(order: Order) -> list[str]:
+    spec = order.spec
+    lines = [
+        "exec 2>&1",
+        f"export {launchers.NODE}=$NOMAD_ALLOC_INDEX MASTER_PORT=$NOMAD_PORT_ranks",
+    ]
+    if not spec.image and order.profile.driver != "exec":  # it runs as it would here
+        lines.append(f"cd {for_sh(spec.directory)}")
+        if "PATH" in spec.environ and "PATH" not in spec.variables:
+            lines.append(f'export PATH={for_sh(spec.environ["PATH"])}:"$PATH"')
+    return lines + [_MEETING.format(count=spec.nodes)] * (spec.nodes > 1)
+
+
+def _is_untouched(text: str) -> bool:
+    """Nomad expands `${` and `%{`, and normalizes Unicode."""
+    is_text = storable(text) == text and unicodedata.is_normalized("NFC", text)
+    return is_text and not re.search(r"[$%]\{", text)

@@ -1,0 +1,196 @@
+"""A job as another engine is asked for it, and what its user must be told about the difference."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from gpurail.base.errors import InputError
+from gpurail.base.text import printable
+from gpurail.broker import fractions
+from gpurail.launch import engines
+from gpurail.placement.constraints import VENDORS, Constraint
+from gpurail.placement.request import MAX_COUNT, parse
+from gpurail.schedulers import models
+from gpurail.schedulers.profiles import BATCH_ENGINES, TITLES, Profile
+from gpurail.schedulers.spec import JobSpec
+
+_WORD = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+,/-]{0,199}")
+
+
+class Order:
+    """One command of a `JobSpec`. An engine's writer settles the `unsettled` rules that it can.
+
+    `gpus` is per node. `part_bytes` is set where memory alone was asked for, and an engine that
+    can share a GPU may give part of one.
+    """
+
+    def __init__(self, spec: JobSpec, command: Sequence[str], profile: Profile) -> None:
+        self.spec, self.command, self.profile = spec, command, profile
+        self.title, self.notes = TITLES[profile.engine], list[str]()
+        demand = parse(spec.request)
+        self.ranks, self.cpus = spec.ranks or 1, demand.cpus
+        self.memory_bytes, self.fraction = demand.host_memory_bytes, demand.fraction
+        self.requirements, self.preferences = demand.requirements, list(demand.preferences)
+        self.unsettled = list(demand.requirements)
+        self.options = [*profile.options, *spec.options]
+        self.gpus = self._count(demand.count)
+        free = next(
+            (r.values[0] for r in self.requirements if r.text.startswith("--gpu-mem")), None
+        )
+        self.part_bytes: int | None = None if demand.count or spec.ranks else free
+        named = (
+            r.values[0][0]
+            for r in self.requirements
+            if (r.attribute, r.operator) == ("vendor", "=")
+        )
+        self.vendor: str | None = next(named, profile.vendor)
+        self._refuse_what_only_one_machine_does()
+
+    @property
+    def name(self) -> str:
+        return self.spec.name_of(self.command)
+
+    def plain_name(self, allowed: str, most: int, case: Callable[[str], str] = str) -> str:
+        """`allowed` is the inside of a character class."""
+        name = re.sub(f"[^{allowed}]+", "-", case(self.name))[:most].strip("-_.+") or "job"
+        if self.spec.name and name != self.name:
+            self.notes.append(f"{self.title} is given the name {name}")
+        return name
+
+    def word(self, flag: str, value: str) -> str:
+        """A name that the engine must know, and so can be neither changed nor quoted."""
+        if not _WORD.fullmatch(value):
+            raise InputError(
+                f"{flag} cannot be '{printable(value[:80])}' on {self.title}. Use letters, digits, "
+                "dots and dashes."
+            )
+        return value
+
+    def refuse(self, what: str, mend: str) -> InputError:
+        return InputError(f"{self.title} cannot take {what}. {mend}.")
+
+    def drop(self, what: str) -> None:
+        self.notes.append(f"warning: {self.title} cannot take {what}, so it is left out")
+
+    def offers(self, found: Iterable[str] = ()) -> list[models.Offer]:
+        """The profile's models, with any that the engine lists."""
+        told = dict.fromkeys(found, "") | self.profile.models
+        return [models.offer(name, each) for name, each in told.items()]
+
+    def narrow(
+        self, offers: Sequence[models.Offer], rules: Sequence[Constraint] = ()
+    ) -> tuple[str, ...]:
+        """The site's names for models that meet these rules, or all. Empty if any will do."""
+        rules = rules or self.requirements
+        fit = models.fit(offers, rules, self.preferences)
+        self.unsettled = [rule for rule in self.unsettled if rule in fit.open or rule not in rules]
+        self.vendor = self.vendor or fit.vendor
+        return fit.names
+
+    def settle_vendor(self, usual: str) -> str:
+        """For an engine that is asked for one vendor's GPUs."""
+        rules = [rule for rule in self.requirements if rule.attribute == "vendor"]
+        named = (
+            models.offer(" ".join(r.values[0]))
+            for r in self.requirements
+            if (r.attribute, r.operator) == ("model", "=")
+        )
+        choices = (self.vendor, *(each.variants[0]["vendor"] for each in named), usual, *VENDORS)
+        vendor = next(
+            (v for v in choices if v in VENDORS and all(r.accepts(v) for r in rules)), None
+        )
+        if not vendor:
+            raise InputError("no vendor meets the request. Ask for nvidia or amd.")
+        self.unsettled = [rule for rule in self.unsettled if rule not in rules]
+        return str(vendor)
+
+    def only_one(self, names: Sequence[str]) -> str | None:
+        if len(names) > 1:
+            self.notes.append(
+                f"{self.title} takes one model, so this asks for {names[0]}. "
+                f"{', '.join(names[1:])} would also do: choose with --device"
+            )
+        return self.word("the model", names[0]) if names else None
+
+    def named_model(self) -> str | None:
+        """Settles `--device MODEL` by its own word, where nothing lists the site's models."""
+        for rule in self.unsettled:
+            if (rule.attribute, rule.operator, len(rule.values)) == ("model", "=", 1):
+                self.unsettled.remove(rule)
+                return "_".join(rule.values[0])
+        return None
+
+    def run_flags(self) -> list[str]:
+        """For `gpurail run` on each node, which checks all but a site's own names again."""
+        rules = [r for r in self.requirements if r in self.unsettled or r.attribute != "model"]
+        flags = [f"--gpus={self.gpus}", *dict.fromkeys(map(_as_flag, rules))]
+        if self.spec.request.oversubscribe:
+            flags.append("--oversubscribe")
+        return [*flags, f"--visible={self.spec.visible or 'all'}"]
+
+    def variables(self) -> dict[str, str]:
+        """The user's own come last."""
+        found = {"GPURAIL_GPU_COUNT": str(self.gpus)}
+        if self.fraction:
+            is_near = self.profile.engine in BATCH_ENGINES and not self.spec.image
+            environ = self.spec.environ if is_near else {"PATH": os.devnull}
+            found |= fractions.caps(self.fraction, None, self.command if is_near else (), environ)
+        if self.spec.account and self.profile.engine not in BATCH_ENGINES:
+            found[engines.ACCOUNT] = self.spec.account
+        return found | dict(self.spec.variables)
+
+    def minutes(self) -> int | None:
+        return math.ceil(self.spec.limit_s / 60) if self.spec.limit_s else None
+
+    def closing_notes(self) -> list[str]:
+        """Once the writer has done what it can."""
+        for rule in self.preferences:
+            self.drop(f"the preference '{rule.text}'")
+        for text in dict.fromkeys(rule.text for rule in self.unsettled):
+            self.notes.append(
+                f"{self.title} cannot choose by '{text}', so each node checks it as the job starts"
+            )
+        if self.fraction:
+            self.notes.append(fractions.describe({"CUDA_MPS_PIPE_DIRECTORY": os.devnull}))
+        return self.notes
+
+    def _count(self, count: tuple[int, int] | None) -> int:
+        most = self.profile.gpus_per_node
+        if count == (1, MAX_COUNT):
+            if not most:
+                raise self.refuse("--gpus all", "Give a count, or gpus_per_node in the profile")
+            return most
+        least = count[0] if count else 1 if self.spec.request.oversubscribe else self.ranks
+        if count and count[1] > least:
+            self.notes.append(f"warning: {self.title} takes no range, so this asks for {least}")
+        if most and least > most:
+            raise InputError(f"a node here has {most} GPUs, and --gpus is per node. Add --nodes.")
+        if least < self.ranks and not self.spec.request.oversubscribe:
+            raise InputError(
+                f"{self.ranks} ranks need as many GPUs on each node. Ask for more GPUs, or add "
+                "--oversubscribe."
+            )
+        return least
+
+    def _refuse_what_only_one_machine_does(self) -> None:
+        spec = self.spec
+        if parse(spec.request).names:
+            raise self.refuse("--gpu-ids", "It chooses the GPUs: use --gpus, --device or --require")
+        if spec.elastic:
+            raise self.refuse("--elastic", "Give one count with --gpus")
+        if spec.qos and self.profile.engine != "slurm":
+            raise self.refuse("--qos", "Use --queue, or its own option with --option")
+        if spec.preemptible and not self.profile.preemptible:
+            raise self.refuse(
+                "--preemptible", "Name the site's queue for that, or set preemptible in the profile"
+            )
+        self.options += self.profile.preemptible * spec.preemptible
+
+
+def _as_flag(rule: Constraint) -> str:
+    if rule.attribute == "vendor" and rule.text.startswith("--device"):
+        return f"--device={rule.values[0][0]}"
+    return (
+        rule.text.replace(" ", "=", 1) if rule.text.startswith("--") else f"--require={rule.text}"
+    )

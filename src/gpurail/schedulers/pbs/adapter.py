@@ -1,0 +1,129 @@
+"""PBS Professional and OpenPBS, through qsub, qselect, qstat and qdel."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from gpurail.base.host import user_name
+from gpurail.broker.messages import JobState, Listed
+from gpurail.launch.engines import TICKET
+from gpurail.schedulers import batch, commands
+from gpurail.schedulers.adapter import Seen, ending
+from gpurail.schedulers.commands import Answer
+from gpurail.schedulers.order import Order
+from gpurail.schedulers.pbs import attributes, qstat, script
+from gpurail.schedulers.tickets import Site, Ticket
+
+_UNREACHED = "cannot connect to server"
+_UNHEARD = "End of File|Premature end|[Pp]rotocol (error|failure)|Connection (reset|timed out)"
+_OUTAGE = f"{_UNREACHED}|{_UNHEARD}|Connection refused|[Cc]ommunication failure"
+_HARMLESS = "Unknown Job Id|Job has finished|illegally formed job identifier"
+_NO_HISTORY = "not configured to maintain job history"
+_ID = re.compile(r"[0-9]{1,12}(\[[0-9]*\])?(\.[\w.-]+)?")
+_WALLTIME, _TERMINATED = -29, "91"  # JOB_EXEC_KILL_WALLTIME, JOB_SUBSTATE_TERMINATED
+
+
+class Pbs(batch.BatchAdapter):
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._history = seconds, ["-x"]
+
+    def site(self) -> Site:
+        """A job's id names its server, and qstat goes by that."""
+        return Site("pbs", "")
+
+    def write(self, order: Order, after: Sequence[str], token: str) -> str:
+        return script.write(order, after)
+
+    def send(self, text: str, order: Order, ticket: Ticket) -> str:
+        if re.search(r"""[,'"\\\n]""", ticket.folder):
+            raise order.refuse(f"the path {ticket.folder}", "Set GPURAIL_HOME to a plainer one")
+        batch.carry_variables(order, ticket)
+        # A second -v would replace the script's own.
+        lists = [found[1] for each in order.options if (found := re.match(r"-v +(\S+)$", each))]
+        own = ("-o", os.devnull, "-v", ",".join([*lists, TICKET]))
+        environ = batch.environment(order, ticket)
+        answer = commands.call_once(("qsub", *own, ticket.path("sent")), self._seconds, environ)
+        if native := next(filter(_ID.fullmatch, answer.out.split("\n")), None):
+            return native
+        raise batch.refusal(answer, order, unreached=_UNREACHED, unheard=_UNHEARD)
+
+    def look(self, natives: Sequence[str], *, and_own: bool) -> list[Seen]:
+        ids = list(filter(_ID.fullmatch, natives))
+        if and_own:  # `qstat -u` gives only a table
+            ids += self._with_history("qselect", "-u", user_name()).out.split()
+        if not ids:
+            return []
+        # As text, because its JSON can be invalid, or leave jobs out.
+        text = self._with_history("qstat", "-f", *dict.fromkeys(ids)).out
+        short = {each for each in natives if "." not in each}
+        return [
+            _seen(number if (number := name.partition(".")[0]) in short else name, name, values)
+            for name, values in qstat.attributes_of(text.split("\n"), variables=True).items()
+        ]
+
+    def cancel(self, natives: Sequence[str]) -> None:
+        _checked(commands.call(("qdel", *natives), self._seconds))
+
+    def _with_history(self, program: str, *words: str) -> Answer:
+        answer = commands.call((program, *self._history, *words), self._seconds)
+        if self._history and _NO_HISTORY in answer.err:
+            self._history = []
+            return self._with_history(program, *words)
+        return _checked(answer)
+
+
+def _checked(answer: Answer) -> Answer:
+    """It goes on past an id that it does not know, and fails at the end."""
+    lines = answer.err.strip().split("\n")
+    if answer.status and not all(re.search(_HARMLESS, line) for line in lines):
+        raise answer.failure(_OUTAGE)
+    return answer
+
+
+def _seen(native: str, name: str, values: Mapping[str, str]) -> Seen:
+    letter, comment = values.get("job_state", ""), values.get("comment", "")
+    run = attributes.attempt(name, values, qstat.state_of(letter), 0)
+    state, reason = _state(letter, comment, run.status, values)
+    status = run.status if run.status is None or 0 <= run.status < 256 else 128 + run.status % 128
+    if run.status is not None and run.status < 0:
+        status = None
+    is_stuck = comment.startswith("Can Never Run") or (letter == "H" and "depend" not in values)
+    job = Listed(
+        id=Site("pbs", "").id_of(name),
+        name=run.name,
+        user=run.user,
+        account=run.account or None,
+        state=state,
+        reason=ending(status) if state == "failed" and not reason else reason,
+        status=status,
+        asks=str(run.gpus.whole or ""),
+        attempts=int(count) if (count := values.get("run_count", "")).isdecimal() else 0,
+        submit=run.submit,
+        start=run.start,
+        end=run.end,
+        warnings=(reason,) if is_stuck else (),
+    )
+    found = re.search(rf"{TICKET}=[^,]*/([0-9a-f]{{12}})(?:,|$)", values.get("Variable_List", ""))
+    return Seen(native, job, found[1] if found else "")
+
+
+def _state(
+    letter: str, comment: str, status: int | None, values: Mapping[str, str]
+) -> tuple[JobState, str]:
+    says = f"PBS says: {comment}" if comment else ""
+    if letter == "H":
+        is_dependent = "depend" in values
+        return "queued", says or ("it waits for another job" if is_dependent else "it is held")
+    if letter in ("Q", "W", "T"):
+        return "queued", says or "PBS has not looked at it yet"
+    if letter in ("R", "E", "B", "S", "U"):
+        return "running", "PBS has suspended it" if letter in "SU" else ""
+    if letter not in ("F", "X"):
+        return "unknown", says or f"PBS gives its state as '{letter}'"
+    if status == _WALLTIME or "exceeded resource walltime" in comment:
+        return "failed", "it reached its time limit"
+    if values.get("substate") == _TERMINATED or (status is None and "stime" not in values):
+        return "cancelled", says if "terminated by" in comment else "it was cancelled"
+    if status is None or status < 0:
+        return "failed", says
+    return "failed" if status else "succeeded", ""

@@ -1,0 +1,140 @@
+"""Named profiles: an engine, with a site's defaults and its own names for things."""
+
+import os
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+
+from gpurail.base import paths
+from gpurail.base.config import PROFILES, Settings, read_table
+from gpurail.base.errors import InputError, suggest
+from gpurail.base.text import printable
+
+EngineName = Literal["local", "slurm", "pbs", "lsf", "kubernetes", "nomad"]
+ENGINES: tuple[EngineName, ...] = get_args(EngineName)
+BATCH_ENGINES = ("slurm", "pbs", "lsf")
+TITLES = dict(
+    zip(
+        ENGINES, ("this machine's queue", "Slurm", "PBS", "LSF", "Kubernetes", "Nomad"), strict=True
+    )
+)
+
+_SHIPPED = os.path.join(os.path.dirname(__file__), "polaris.toml")
+_Count = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+
+
+class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    model: str | None = None
+    vendor: Literal["nvidia", "amd"] | None = None
+    memory: str | None = None
+    compute_capability: str | float | None = None
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    """Each field is a key of `[profiles.NAME]`, and is described in docs/engines.md."""
+
+    engine: EngineName
+    # Defaults for the flags of these names.
+    gpus: int | float | str | None = None
+    cpus: _Count | None = None
+    host_memory: str | None = None
+    time: str | float | None = None
+    queue: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    image: str | None = None
+    env: dict[str, str | int] = {}
+    options: tuple[str, ...] = ()
+    # The site.
+    setup: str | tuple[str, ...] = ()
+    preemptible: tuple[str, ...] = ()
+    models: dict[str, str | Model] = {}
+    model_key: str | None = None
+    vendor: Literal["nvidia", "amd"] | None = None
+    gpus_per_node: _Count | None = None
+    gpu_resource: str | None = None
+    launcher: Literal["mpiexec", "pbs_tmrsh", "blaunch", "ssh"] | None = None
+    container: tuple[str, ...] = ()
+    shards_per_gpu: _Count | None = None
+    chunk: str | None = None
+    context: str | None = None
+    address: str | None = None
+    namespace: str | None = None
+    claims: bool | None = None
+    queueing: Literal["kueue", "kai"] | None = None
+    driver: Literal["docker", "podman", "raw_exec", "exec"] | None = None
+
+    @property
+    def setup_lines(self) -> list[str]:
+        text = self.setup if isinstance(self.setup, str) else "\n".join(self.setup)
+        return text.strip("\n").splitlines()
+
+
+def load(name: str) -> Profile:
+    """An engine's name is a profile too. The user's keys go over the site's."""
+    values: dict[str, Any] = {"engine": name} if name in ENGINES else {}
+    known, environ = list[str](ENGINES), os.environ
+    site, user = paths.site_config(environ), paths.user_config(environ)
+    for path in (*[_SHIPPED] * (name not in ENGINES), site, user):
+        tables = read_table(path).get(PROFILES, {})
+        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+            raise InputError(f"{path}: each profile is a table. Begin one with [profiles.NAME].")
+        known += tables
+        values |= _checked(tables.get(name, {}), f"{path}: [profiles.{name}]", path == site)
+    if name not in known:
+        raise InputError(
+            f"--on: there is no engine or profile '{printable(name[:80])}'. {suggest(name, known)}"
+        )
+    if "engine" not in values:
+        raise InputError(f'[profiles.{name}] names no engine. Add a line such as engine = "slurm".')
+    return msgspec.convert(values, Profile)
+
+
+def _checked(table: dict[str, Any], where: str, may_be_newer: bool) -> dict[str, Any]:
+    keys = Profile.__struct_fields__
+    for key, value in table.items():
+        if key not in keys and not may_be_newer:
+            raise InputError(f"{where} has the unknown key '{key}'. {suggest(key, keys)}")
+        try:
+            msgspec.convert({"engine": "local", key: value}, Profile)
+        except msgspec.ValidationError as error:
+            why = str(error).partition(" - at")[0].replace("`", "").lower()
+            mend = suggest(str(value), ENGINES) if key == "engine" else "See docs/engines.md."
+            raise InputError(f"{where} {key} cannot be {value!r}: {why}. {mend}") from None
+    return table
+
+
+def detect(settings: Settings) -> EngineName:
+    """A batch engine whose cluster this machine belongs to, else its own queue.
+
+    Kubernetes and Nomad are never guessed, since a laptop may know a cluster by chance.
+    """
+    is_shared = os.path.exists(os.path.join(settings.queue_folder, "socket"))
+    if settings.machines or is_shared or settings.scheduler == "none":
+        return "local"
+    if settings.scheduler != "auto":
+        return settings.scheduler
+    environ = os.environ
+    if (sbatch := _on_path("sbatch")) and (
+        environ.get("SLURM_CONF") or environ.get("SLURM_CONF_SERVER") or slurm_conf(sbatch)
+    ):
+        return "slurm"
+    if _on_path("qsub") and (
+        environ.get("PBS_SERVER") or os.path.exists(environ.get("PBS_CONF_FILE") or "/etc/pbs.conf")
+    ):
+        return "pbs"
+    if _on_path("bsub") and (environ.get("LSF_ENVDIR") or os.path.exists("/etc/lsf.conf")):
+        return "lsf"
+    return "local"
+
+
+def slurm_conf(program: str) -> str | None:
+    """Where packages, nodes without a file of their own, and builds from source keep it."""
+    built = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(program))), "etc")
+    folders = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", built)
+    return next(filter(os.path.isfile, (f"{each}/slurm.conf" for each in folders)), None)
+
+
+def _on_path(program: str) -> str | None:
+    found = (os.path.join(folder, program) for folder in os.get_exec_path())
+    return next((each for each in found if os.access(each, os.X_OK)), None)

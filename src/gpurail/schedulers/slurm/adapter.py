@@ -1,0 +1,212 @@
+"""Slurm, through sbatch, squeue, sacct and scancel."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from gpurail.base.host import user_name
+from gpurail.broker.messages import JobState, Listed
+from gpurail.schedulers import batch, commands
+from gpurail.schedulers.adapter import Seen, ending
+from gpurail.schedulers.commands import SchedulerError
+from gpurail.schedulers.order import Order
+from gpurail.schedulers.profiles import slurm_conf
+from gpurail.schedulers.slurm import conf, script
+from gpurail.schedulers.slurm.sacct_query import VARIABLES
+from gpurail.schedulers.tickets import Site, Ticket
+
+_UNREACHED = "Unable to contact slurm controller|in standby mode|Connection refused"
+_UNHEARD = "Socket timed out|Zero Bytes|Communication (send|receive)|Message (send|receive)"
+_OUTAGE = f"{_UNREACHED}|{_UNHEARD}|temporarily unavailable"
+_MOST_NAMED = 2000  # beyond which one argument could be too long
+_FIELDS = (
+    *("JobArrayID", "State", "Reason", "exit_code", "SubmitTime", "StartTime", "EndTime"),
+    *("NumNodes", "tres-per-node", "tres-per-job", "RestartCnt", "UserName", "Account"),
+    *("Command", "Name"),
+)
+_ACCOUNTED = "JobID,State,ExitCode,Submit,Start,End,User,Account,JobName"
+_WAITING = "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT"
+_HOLDING = "RUNNING CONFIGURING COMPLETING SUSPENDED STOPPED SIGNALING RESIZING STAGE_OUT"
+_FAILURES = {
+    "FAILED": "",
+    "TIMEOUT": "it reached its time limit",
+    "OUT_OF_MEMORY": "it ran out of host memory. Raise --host-memory",
+    "NODE_FAIL": "one of its nodes failed",
+    "BOOT_FAIL": "one of its nodes did not boot",
+    "DEADLINE": "it reached its deadline",
+    "PREEMPTED": "it was preempted",
+}
+_STATES: dict[str, JobState] = {"COMPLETED": "succeeded", "CANCELLED": "cancelled"}
+_STATES |= dict.fromkeys(_WAITING.split(), "queued")
+_STATES |= dict.fromkeys(_FAILURES, "failed")
+_STATES |= dict.fromkeys(_HOLDING.split(), "running")
+_PASSING = {
+    "None": "Slurm has not looked at it yet",
+    "Resources": "it waits for free GPUs or nodes (Resources)",
+    "Priority": "other jobs are ahead of it (Priority)",
+    "Dependency": "it waits for another job (Dependency)",
+}
+# These variables would win over the script's directives.
+_OVERRIDES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE MEM_PER_CPU MEM_PER_GPU"}
+_OVERRIDES["gres"] = "GRES GPUS GPUS_PER_NODE GPUS_PER_TASK"
+
+
+class Slurm(batch.BatchAdapter):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._site: Site | None = None
+        self._sinfo = ""
+
+    def site(self) -> Site:
+        if not self._site:
+            path = os.environ.get("SLURM_CONF") or slurm_conf(shutil.which("squeue") or "")
+            names: list[str] = []
+            with contextlib.suppress(OSError):
+                names = [
+                    row["clustername"] for row in conf.lines(path or "") if "clustername" in row
+                ]
+            names = names or re.findall(
+                r"ClusterName *= (\S+)", self._ask("scontrol", "show", "config")
+            )
+            self._site = Site("slurm", "".join(names[-1:]).lower())
+        return self._site
+
+    def study(self) -> None:
+        self._sinfo = self._ask(*script.SINFO)
+
+    def write(self, order: Order, after: Sequence[str], token: str) -> str:
+        queue = order.spec.queue or order.spec.environ.get("SBATCH_PARTITION")
+        is_rerouted = any(re.match("-p|--part|-M|--clusters", each) for each in order.options)
+        return script.write(order, after, [] if is_rerouted else script.kinds(self._sinfo, queue))
+
+    def send(self, text: str, order: Order, ticket: Ticket) -> str:
+        environ = batch.environment(order, ticket)
+        for option in (*re.findall(r"(?m)^#SBATCH --([a-z-]+)", text), "wait", "error"):
+            for name in _OVERRIDES.get(option, option.upper().replace("-", "_")).split():
+                environ.pop(f"SBATCH_{name}", None)
+        log = ticket.path("log")
+        output = os.devnull if "\\" in log else log.replace("%", "%%")
+        own = ("--parsable", f"--output={output}", "--open-mode=append")
+        answer = commands.call_once(("sbatch", *own, ticket.path("sent")), self._seconds, environ)
+        if found := re.search(r"(?m)^([0-9]+)(;\S+)?$", answer.out):
+            return found[1]
+        raise batch.refusal(answer, order, unreached=_UNREACHED, unheard=_UNHEARD)
+
+    def look(self, natives: Sequence[str], *, and_own: bool) -> list[Seen]:
+        natives = [each for each in natives if re.fullmatch(r"[0-9]{1,10}([_+][0-9]+)?", each)]
+        if not natives and not and_own:
+            return []
+        is_wide = and_own or len(natives) > _MOST_NAMED
+        which = f"--user={user_name()}" if is_wide else f"--jobs={','.join(natives)}"
+        form = ",".join(f"{name}:\x1f" for name in _FIELDS)
+        text = self._ask(
+            "squeue", "-h", "--all", "--array", "--states=all", which, f"--Format={form}\x1e"
+        )
+        rows = (
+            each.removeprefix("\n").split("\x1f", len(_FIELDS) - 1)
+            for each in text.split("\x1f\x1e")
+        )
+        found = [self._queued(row) for row in rows if len(row) == len(_FIELDS)]
+        if missing := sorted(set(natives) - {each.native for each in found}):
+            found += self._accounted(missing[:_MOST_NAMED])
+        return found
+
+    def cancel(self, natives: Sequence[str]) -> None:
+        answer = commands.call(("scancel", *natives), self._seconds, environ=_environment())
+        if answer.status or "error" in answer.err:
+            raise answer.failure(_OUTAGE)
+
+    def _ask(self, *words: str) -> str:
+        answer = commands.call(words, self._seconds, environ=_environment())
+        if answer.status and "Invalid job id" not in answer.err:
+            raise answer.failure(_OUTAGE)
+        return answer.out
+
+    def _queued(self, row: Sequence[str]) -> Seen:
+        native, word, why, code, submit, start, end, nodes, each, total, restarts, *rest = row
+        user, account, command, name = rest
+        raw = int(code) if code.isdecimal() else 0
+        signal = raw & 0x7F
+        job = self._listed(native, word, why, 128 + signal if signal else raw >> 8, start, end)
+        counts = (re.search(r"gpu[^,]*[:=]([0-9]+)(?:,|$)", text) for text in (each, total))
+        per_node, in_all = (found and found[1] for found in counts)
+        asks = f"{nodes} x {per_node}" if per_node and nodes != "1" else per_node or in_all or ""
+        attempts = int(restarts or 0) + bool(job["start"])
+        account_name = None if account == "(null)" else account
+        listed = Listed(
+            name=name,
+            user=user,
+            account=account_name,
+            asks=asks,
+            attempts=attempts,
+            submit=_moment(submit),
+            **job,
+        )
+        return Seen(native, listed, os.path.basename(os.path.dirname(command)) or command)
+
+    def _accounted(self, natives: Sequence[str]) -> list[Seen]:
+        """Not every site keeps accounts, and the job's own word is there to fall back on."""
+        try:
+            form = ("-nXP", "--delimiter=\x1f", f"--format={_ACCOUNTED}", "--allusers")
+            text = self._ask("sacct", *form, f"--jobs={','.join(natives)}")
+        except SchedulerError:
+            return []
+        found = []
+        for row in (line.split("\x1f") for line in text.split("\n")):
+            if len(row) == 9 and row[0] in natives:
+                native, word, code, submit, start, end, user, account, name = row
+                status, _, signal = code.partition(":")
+                number = 128 + int(signal) if signal.strip("0") else int(status or 0)
+                job = self._listed(native, word.partition(" ")[0], "", number, start, end)
+                listed = Listed(
+                    name=name, user=user, account=account or None, submit=_moment(submit), **job
+                )
+                found += [Seen(native, listed)] if job["end"] else []
+        return found
+
+    def _listed(
+        self, native: str, word: str, why: str, status: int, start: str, end: str
+    ) -> dict[str, Any]:
+        state = _STATES.get(word, "unknown")
+        is_over = state in ("succeeded", "failed", "cancelled")
+        return {
+            "id": self.site().id_of(native),
+            "state": state,
+            "reason": _reason(word, state, why, status),
+            "status": 0 if state == "succeeded" else status if is_over and status else None,
+            "start": None if state == "queued" else _moment(start),
+            "may_start": _moment(start) if state == "queued" else None,
+            "end": _moment(end) if is_over else None,
+            "warnings": (_reason(word, state, why, status),)
+            if state == "queued" and _is_hold(why)
+            else (),
+        }
+
+
+def _reason(word: str, state: JobState, why: str, status: int) -> str:
+    if state == "queued":
+        return _PASSING.get(why) or f"Slurm says: {why}"
+    if state == "failed":
+        is_plain = why in ("", "None", "NonZeroExitCode", "JobLaunchFailure", "RaisedSignal")
+        return _FAILURES[word] or (ending(status) if is_plain else f"Slurm says: {why}")
+    if state == "cancelled":
+        return "a job that it waited for failed" if "Dependency" in why else "it was cancelled"
+    return "" if word in ("RUNNING", "COMPLETED") else f"Slurm says: {word}"
+
+
+def _is_hold(why: str) -> bool:
+    """A reason that waiting alone will not mend."""
+    return bool(re.search("(?i)held|NeverSatisfied|Invalid|BadConstraints|PerJob|^Partition", why))
+
+
+def _moment(text: str) -> float | None:
+    return float(text) if text.isdecimal() and int(text) else None
+
+
+def _environment() -> dict[str, str]:
+    """These programs take filters and formats from variables, too."""
+    prefixes = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
+    return {k: v for k, v in os.environ.items() if not k.startswith(prefixes)} | VARIABLES

@@ -1,0 +1,119 @@
+"""A private folder for each job sent to another engine, which outlasts that engine's memory.
+
+It is made before the job is sent, so that a job whose submission timed out can still be found.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+
+import msgspec
+
+from gpurail.base import paths
+from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.files import load_document, to_json, write_atomically
+from gpurail.broker.messages import Listed
+
+FORMAT, VERSION = "gpurail-ticket", 1
+_KEPT_S = 30 * 86400
+
+
+class Site(msgspec.Struct, frozen=True):
+    """`cluster` is the middle of an id. `place` is a Kubernetes context, or Nomad's address."""
+
+    engine: str
+    cluster: str
+    place: str = ""
+
+    def id_of(self, native: str) -> str:
+        """PBS's own ids end in their server."""
+        server = native.partition(".")[2].partition(".")[0] if self.engine == "pbs" else ""
+        return f"{self.engine}:{self.cluster or server}:{native}"
+
+
+class Ticket(msgspec.Struct, kw_only=True):
+    """`native` is empty until the engine has been heard to take it. `last` is how it ended."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    token: str
+    site: Site
+    native: str = ""
+    name: str
+    account: str | None = None
+    asks: str
+    submit: float
+    is_cancelled: bool = False
+    last: Listed | None = None
+
+    @property
+    def id(self) -> str:
+        return self.site.id_of(self.native or f"unsent-{self.token}")
+
+    @property
+    def folder(self) -> str:
+        return os.path.join(root(), self.token)
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        try:
+            os.makedirs(root(), exist_ok=True)
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            write_atomically(self.path(name), data, 0o600, durable=durable)
+        except OSError as error:
+            raise GpurailError(
+                f"cannot write in {self.folder}: {error.strerror}. Make room, or set GPURAIL_HOME "
+                "to a folder that all the nodes share."
+            ) from None
+
+    def save(self) -> None:
+        self.put("ticket.json", to_json(self))
+
+    def close(self, job: Listed) -> None:
+        """The engine would tell it again, so a fault here loses nothing."""
+        self.last = job
+        with contextlib.suppress(GpurailError, OSError):
+            self.put("end.json", to_json(self), durable=False)
+            os.unlink(self.path("variables"))
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def number(self, name: str) -> tuple[int, float] | None:
+        """What the job itself wrote in the file `status` or `failure`, and when."""
+        try:
+            with open(self.path(name), "rb") as file:
+                return int(file.read(20)), os.fstat(file.fileno()).st_mtime
+        except (OSError, ValueError):
+            return None
+
+
+def root() -> str:
+    return os.path.join(paths.state_dir(os.environ), "jobs")
+
+
+def load_all() -> list[Ticket]:
+    """Oldest first. One that ended a month ago moves aside, with its log."""
+    try:
+        top = root()
+        folders = [f"{top}/{name}" for name in os.listdir(top)]
+    except OSError:
+        return []
+    found, oldest = [], time.time() - _KEPT_S
+    for ticket in filter(None, map(_load, folders)):
+        if ticket.last and (ticket.last.end or ticket.submit) < oldest:
+            with contextlib.suppress(OSError):
+                os.renames(ticket.folder, os.path.join(f"{top}-past", ticket.token))
+        else:
+            found.append(ticket)
+    return sorted(found, key=lambda ticket: ticket.submit)
+
+
+def _load(folder: str) -> Ticket | None:
+    for name in ("end.json", "ticket.json"):
+        with contextlib.suppress(OSError, InputError), open(f"{folder}/{name}", "rb") as file:
+            return load_document(file.read(), Ticket, FORMAT, VERSION)
+    return None

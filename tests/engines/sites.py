@@ -1,0 +1,169 @@
+"""Each engine, running, with the way to reach it. Every node has four of the stand-in's GPUs."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests import helpers
+from tests.stand_in import batch, machines
+
+HERE = Path(__file__).parent
+IMAGE = "localhost/busybox:test"
+_INSIDE = 'env -0 >"$0.new"; mv "$0.new" "$0"; exec sleep 86400'
+_TOLD = ("PATH", "SLURM_CONF", "KUBECONFIG", "KUBECACHEDIR", "no_proxy", "NO_PROXY")
+
+
+class Site:
+    """`flags` go to every `submit`. A job of `whole` leaves no GPU for another."""
+
+    def __init__(self, name, node, variables=(), enter=(), flags=(), whole=("--gpus=4",)):
+        self.name, self.node, self.whole = name, node, whole
+        self._variables, self._enter = node.variables | dict(variables), enter
+        self._flags = (f"--on={name}", *flags)
+
+    def start(self, *command, env=(), **options):
+        words = (*self._enter, *["--wd=."] * bool(self._enter), *command)
+        return helpers.start(*words, env=self._variables | dict(env), **options)
+
+    def run(self, *command, status=0, text="", **options):
+        return helpers.finish(self.start(*command, **options), status, text, patience_s=200)
+
+    def gpurail(self, *arguments, **options):
+        return self.run(helpers.GPURAIL, *arguments, **options)
+
+    def submit(self, *arguments, **options):
+        return self.gpurail("submit", *self._flags, *arguments, **options).stdout.strip()
+
+    def job(self, job):
+        (found,) = json.loads(self.gpurail("jobs", job, "--format=json").stdout)["jobs"]
+        return found
+
+    def until(self, job, condition):
+        def look():
+            time.sleep(0.2)
+            return found if condition(found := self.job(job)) else None
+
+        return helpers.eventually(look)
+
+    def output(self, job, status=0):
+        waited = self.gpurail("wait", job, status=None)
+        log = self.gpurail("logs", job, errors="surrogateescape").stdout
+        assert waited.returncode == status, (waited.stderr, log)
+        return log
+
+    def kubectl(self, *arguments, **options):
+        return self.run("kubectl", *arguments, **options).stdout
+
+    def apply(self, *objects):
+        listed = {"apiVersion": "v1", "kind": "List", "items": objects}
+        self.kubectl("create", "-f", "-", text=json.dumps(listed))
+
+
+@contextlib.contextmanager
+def inside(folder, command, variables=()):
+    """Keeps `command --` up. Gives the variables there, and the words that enter it."""
+    told, log = folder / "variables", folder / "start.log"
+    environ = {k: v for k, v in os.environ.items() if not k.startswith(("GPURAIL_", "SLURM"))}
+    environ |= {"PATH": f"{helpers.BIN}:{os.environ['PATH']}"} | dict(variables)
+    with open(log, "w") as file:
+        words = [*map(str, command), "--", "sh", "-c", _INSIDE, told]
+        process = subprocess.Popen(
+            words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environ
+        )
+    try:
+        while not told.exists():
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.1)
+        found = dict(each.partition("=")[::2] for each in told.read_text().split("\0"))
+        pid = helpers.eventually(lambda: _sleeper(process.pid))
+        enter = ("nsenter", f"--target={pid}", "--net", "--mount", "--uts", "--pid")
+        yield {name: found[name] for name in _TOLD if name in found}, enter
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _sleeper(pid):
+    import psutil
+
+    for child in psutil.Process(pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.cmdline() == ["sleep", "86400"]:
+                return child.pid
+    return None
+
+
+@contextlib.contextmanager
+def local(libraries, folder):
+    yield Site("local", machines.server(machines.Node(libraries, folder)))
+
+
+@contextlib.contextmanager
+def stand_in(name, libraries, folder):
+    programs = batch.install(name, folder / name)
+    node = machines.server(machines.Node(libraries, folder))
+    site = Site(name, node, {"PATH": f"{programs}:{helpers.BIN}:{os.environ['PATH']}"})
+    site.folder = folder / name
+    yield site
+
+
+@contextlib.contextmanager
+def slurm(libraries, folder, *options, **settings):
+    node = machines.server(machines.Node(libraries, folder, hosts=("n1", "n2")))
+    command = (HERE / "slurm-up", folder, *options)
+    with inside(folder, command, {"SLURM_UP_DEVICES": "no"} | settings) as (variables, enter):
+        yield Site("slurm", node, variables, enter, whole=("--nodes=2", "--gpus=4"))
+
+
+@contextlib.contextmanager
+def kubernetes(libraries, folder, node=None, kubelet="n1"):
+    node = node or machines.server(machines.Node(libraries, folder))
+    command = (HERE / "kube-up", folder)
+    command += ("--", HERE / "kubelet-up", folder, kubelet) if kubelet else ()
+    with inside(folder, command) as (variables, enter):
+        flags = (
+            f"--image={IMAGE}",
+            "-O",
+            "pod.hostNetwork=true",
+            "-O",
+            "pod.terminationGracePeriodSeconds=1",
+        )
+        site = Site("kubernetes", node, variables, enter, flags)
+        site.folder = folder
+        yield site
+
+
+def with_gpurail(node):
+    """Options that give the image this installation, and the stand-in machine."""
+    roots = {"/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, str(HERE.parents[1])}
+    roots |= {node.variables["LD_LIBRARY_PATH"], str(node.tree.root.parent)}
+    paths = sorted(filter(os.path.exists, roots))
+    volumes = [{"name": f"v{n}", "hostPath": {"path": path}} for n, path in enumerate(paths)]
+    mounts = [{"name": f"v{n}", "mountPath": path} for n, path in enumerate(paths)]
+    variables = node.variables | {"PATH": f"{helpers.BIN}:/bin"}
+    return (
+        *(f"--env={name}={value}" for name, value in variables.items()),
+        f"--option=pod.volumes={json.dumps(volumes)}",
+        f"--option=container.volumeMounts={json.dumps(mounts)}",
+    )
+
+
+@contextlib.contextmanager
+def nomad(libraries, folder, node=None):
+    """With NVIDIA's plugin played by a stand-in, unless the folder has plugins already."""
+    node = node or machines.server(machines.Node(libraries, folder, hosts=("n1", "n2")))
+    if not (folder / "plugins").exists():
+        (folder / "plugins").mkdir()
+        (plugin := folder / "plugins/nvidia").write_text(
+            f"#!/bin/sh\nexec {sys.executable} -P {HERE.parent}/stand_in/nomad_gpus.py\n"
+        )
+        plugin.chmod(0o755)
+    own = {"NOMAD_UP_NODES": str(len(node.drivers)), "GPURAIL_HOME": str(folder / "home")}
+    with inside(folder, (HERE / "nomad-up", folder), node.variables | own) as (variables, enter):
+        site = Site("nomad", node, variables, enter, whole=("--nodes=2", "--gpus=4"))
+        site.folder = folder
+        yield site
