@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from gpurail.base.config import Bind, Visible, load_settings
 from gpurail.base.errors import CommandError, GpurailError, InputError, PlacementError, shell_status
+from gpurail.base.progress import Progress
 from gpurail.broker.messages import Listed as QueuedJob
 from gpurail.checks.doctor import Diagnosis, diagnose
 from gpurail.checks.finding import Subject
@@ -325,15 +326,28 @@ def lab_up(
     ssh_config: _Path | None = None,
     jump: str | None = None,
     timeout: float = 120,
+    on: str | None = None,
+    request: Request | None = None,
+    nodes: int | None = None,
+    time: str | float | None = None,
+    queue: str | None = None,
+    qos: str | None = None,
+    account: str | None = None,
+    options: str | Sequence[str] = (),
 ) -> Lab:
     """Starts or rejoins JupyterLab on `host`, and forwards a port to it. It opens no browser."""
     way = lab.Way(host, name, _text(ssh_config), jump, timeout)
-    return lab.up(way, _text(env), str(job) if job else None, _text(dir), port, _log.warning)
+    values: dict[str, object] = {"on": on, "nodes": nodes, "time": time, "queue": queue, "qos": qos}
+    values |= {"account": account, "option": tuple(texts(options))}
+    wanted = lab.allocation(_checked(request), values, Progress())
+    if wanted and job:
+        raise InputError("`on` gets a new job, and `job` names one that runs. Give one of them.")
+    return lab.up(way, _text(env), str(job) if job else wanted, _text(dir), port, _log.warning)
 
 
 def lab_down(host: str | None = None, *, name: str | None = None, forget: bool = False) -> None:
     """Stops that JupyterLab, and closes the tunnel."""
-    lab.down(lab.Way(host, name), forget=forget)
+    lab.down(lab.Way(host, name), _log.info, forget=forget)
 
 
 def _directory(on: str | None = None) -> Directory:

@@ -106,7 +106,10 @@ def local(libraries, folder):
 def stand_in(name, libraries, folder):
     programs = batch.install(name, folder / name)
     node = machines.server(machines.Node(libraries, folder))
-    site = Site(name, node, {"PATH": f"{programs}:{helpers.BIN}:{os.environ['PATH']}"})
+    # mpiexec would listen on every interface, so only tests in their own network use it.
+    (config := folder / "site.toml").write_text('[profiles.pbs]\nlauncher = "pbs_tmrsh"\n')
+    path = f"{programs}:{helpers.BIN}:{os.environ['PATH']}"
+    site = Site(name, node, {"PATH": path, "GPURAIL_SITE_CONFIG": config})
     site.folder = folder / name
     yield site
 

@@ -12,9 +12,11 @@ from collections.abc import Sequence
 from gpurail.base.errors import InputError
 from gpurail.base.text import printable
 from gpurail.base.units import parse_quantity
+from gpurail.cli import progress
 from gpurail.cli.actions import choose
 from gpurail.cli.options import Parser
 from gpurail.cli.output import emit, emit_json, say, warn
+from gpurail.placement.request import Request
 from gpurail.workspace import lab
 
 _ACTIONS = {
@@ -27,6 +29,7 @@ ssh connection carries everything. After that drops, run this again to rejoin.""
 _UP_EXAMPLES = """\
   gpurail lab up ada@login.example --env ~/rapids
   gpurail lab up polaris --env ~/rapids --job 4711
+  gpurail lab up login.example --on slurm --gpus 2 --time 4h
   gpurail lab up polaris"""
 
 
@@ -44,8 +47,22 @@ def _up(arguments: Sequence[str]) -> int:
     add("--port", metavar="N", type=int, help="on this machine (default: 8888, or else any)")
     add("--no-browser", action="store_true", help="only print the address")
     parser.add_format()
+    engine = parser.add_engine(
+        "get a job for it from slurm, pbs, lsf or a profile, until `lab down`"
+    )
+    engine("--account", metavar="TEAM")
+    parser.add_request("for --on (default: 1)")
     flags = _with_way(parser).read(arguments)
-    found = lab.up(_way(flags), flags.env, flags.job, flags.dir, flags.port, warn)
+    if flags.job and flags.on:
+        raise InputError("--on gets a new job, and --job names one that runs. Give one of them.")
+    request = Request(**{n: getattr(flags, n) for n in Request.__struct_fields__ if n in flags})
+    values = {
+        name: getattr(flags, name) for name in ("on", "nodes", "time", "queue", "qos", "account")
+    }
+    # Progress would draw over ssh's question for a password.
+    with progress.shown(once_begun=True) as shown:
+        job = lab.allocation(request, values | {"option": flags.options}, shown) or flags.job
+        found = lab.up(_way(flags), flags.env, job, flags.dir, flags.port, warn)
     if _others_may_read_output():
         found = found._replace(url=found.url.partition("?")[0])
         warn(f"others may read this output, so it has no token. Open {found.page}")
@@ -77,7 +94,7 @@ def _down(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("--forget", action="store_true", help="go on if it cannot be reached")
     flags = _with_way(parser).read(arguments)
-    node = lab.down(_way(flags), forget=flags.forget)
+    node = lab.down(_way(flags), say, forget=flags.forget)
     say(f"JupyterLab on {node} has stopped" if node else "no JupyterLab was found running")
     return 0
 
@@ -88,7 +105,12 @@ def _with_way(parser: Parser) -> Parser:
     add("--name", help="so that several can run (default: default)")
     add("-J", "--jump", metavar="HOST", help="as for ssh")
     add("-F", "--ssh-config", metavar="FILE", help="in place of ~/.ssh/config")
-    add("--timeout", metavar="TIME", default="2m", help="for each wait (default: 2m)")
+    add(
+        "--timeout",
+        metavar="TIME",
+        default="2m",
+        help="for each wait (default: 2m, and 1h in a queue)",
+    )
     parser.add_ignored_machine()
     return parser
 

@@ -15,9 +15,9 @@ _QUIET_S, _REDRAW_S, _LOG_S = 1.0, 0.2, 10.0
 
 
 @contextlib.contextmanager
-def shown() -> Iterator[Progress]:
+def shown(*, once_begun: bool = False) -> Iterator[Progress]:
     progress, done = Progress(), threading.Event()
-    thread = threading.Thread(target=_show, args=(progress, done), daemon=True)
+    thread = threading.Thread(target=_show, args=(progress, done, once_begun), daemon=True)
     thread.start()
     try:
         yield progress
@@ -26,11 +26,13 @@ def shown() -> Iterator[Progress]:
         thread.join()
 
 
-def _show(progress: Progress, done: threading.Event) -> None:
+def _show(progress: Progress, done: threading.Event, once_begun: bool) -> None:
     began, on_terminal = time.monotonic(), bool(sys.stderr) and sys.stderr.isatty()
     pause, has_drawn = _QUIET_S if on_terminal else _LOG_S, False
     with contextlib.suppress(OSError):
         while not done.wait(pause):
+            if once_begun and not progress.stage:
+                continue
             count = f"{progress.count:,} " if progress.count else ""
             line = printable(
                 f"{count}{progress.stage or 'working'} ({time.monotonic() - began:.0f} s)"

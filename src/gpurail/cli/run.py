@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict
 
 from gpurail.base.config import has_shared_queue, load_settings
-from gpurail.base.errors import InputError, shell_status
+from gpurail.base.errors import CommandError, GpurailError, InputError, shell_status
 from gpurail.cli import plan_text
 from gpurail.cli.options import Parser, users_environment
 from gpurail.cli.output import emit, emit_json, say, warn
 from gpurail.launch.command import locate
-from gpurail.launch.engines import TICKET
+from gpurail.launch.engines import FAILURE_FILE
 from gpurail.launch.plan import Plan, check_count, make_plan
 from gpurail.launch.run import run, warnings
 from gpurail.launch.situation import Situation, survey
@@ -32,6 +32,15 @@ _SETTINGS = ("machine", "sysfs", "visible", "bind", "uuids", "quiet", "torch_env
 
 
 def main(arguments: Sequence[str]) -> int:
+    failure_file = os.environ.pop(FAILURE_FILE, None)  # a nested run's failure is not the job's
+    try:
+        return _main(arguments, failure_file)
+    except GpurailError as error:
+        _note_failure(failure_file, error.status if isinstance(error, CommandError) else 125)
+        raise
+
+
+def _main(arguments: Sequence[str], failure_file: str | None) -> int:
     flags = _parser().read(arguments, intermixed=False)
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     request = Request(**{name: getattr(flags, name) for name in Request.__struct_fields__})
@@ -64,8 +73,7 @@ def main(arguments: Sequence[str]) -> int:
     if speaks:
         say(plan_text.opening_line(plan))
     outcome = run(plan, path, command, warn, lease.release if lease else None)
-    if outcome.returncode and outcome.record and TICKET in environ:
-        _note_failure(environ[TICKET], shell_status(outcome.returncode))
+    _note_failure(failure_file, shell_status(outcome.returncode))
     if speaks and outcome.record:
         try:
             from gpurail.reporting.summary import closing_lines
@@ -81,10 +89,11 @@ def main(arguments: Sequence[str]) -> int:
     os._exit(outcome.returncode - (outcome.returncode >> 31 << 32))  # Windows' have 32 bits
 
 
-def _note_failure(ticket: str, status: int) -> None:
+def _note_failure(path: str | None, status: int) -> None:
     """The first rank to fail gives the job's status. A launcher may give a later one's."""
-    with contextlib.suppress(OSError), open(os.path.join(ticket, "failure"), "x") as file:
-        file.write(str(status))
+    if path and status:
+        with contextlib.suppress(OSError), open(path, "x") as file:
+            file.write(str(status))
 
 
 def _everywhere(

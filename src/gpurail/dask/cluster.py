@@ -12,7 +12,7 @@ from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.progress import Progress
 from gpurail.dask import client
 from gpurail.dask.options import parse
-from gpurail.dask.start import Started
+from gpurail.dask.start import start
 
 
 class Cluster(DaskCluster):
@@ -25,7 +25,7 @@ class Cluster(DaskCluster):
 
     def __init__(self, **options: Any) -> None:
         warn = logging.getLogger("gpurail").warning
-        self._started = Started(parse(options), warn, Progress(), any_name=True)
+        self._started = start(parse(options), warn, Progress(), any_name=True)
         try:
             if not (state := self._started.folder.live_state()):
                 raise GpurailError(f"the cluster has ended. See {self._started.folder.path}.")

@@ -9,6 +9,7 @@ import time
 import msgspec
 
 from gpurail.base import procfs
+from gpurail.base.config import load_settings
 from gpurail.base.errors import GpurailError
 from gpurail.base.host import node_name
 from gpurail.base.names import checked_name
@@ -16,9 +17,12 @@ from gpurail.base.text import natural_key
 from gpurail.dask.documents import Orders, Roster, State, WorkerFacts
 from gpurail.dask.folder import Folder, folders, place
 from gpurail.launch import engines
+from gpurail.schedulers import tickets
+from gpurail.schedulers.directory import Directory
+from gpurail.schedulers.engine import has_ended
 
 NAME_VARIABLE = "GPURAIL_DASK_CLUSTER"
-_STOP_PATIENCE_S = 60
+_STOP_PATIENCE_S, _ENDING_S = 60, 5
 
 
 class NoClusterError(GpurailError):
@@ -50,7 +54,42 @@ def status(name: str | None = None) -> tuple[Status, ...]:
 
 def down(name: str | None = None) -> None:
     """Stops a cluster, and returns once its processes have ended."""
-    stop(find(name)[0])
+    try:
+        folder, state = find(name)
+    except NoClusterError:
+        if not release(name or usual_name()):
+            raise
+        return
+    stop(folder)
+    release(state.name)
+
+
+def job_name(cluster: str) -> str:
+    return f"gpurail-dask-{cluster}"
+
+
+def directory() -> Directory:
+    return Directory(load_settings(), None, lambda _: None)
+
+
+def allocations(cluster: str) -> list[str]:
+    """The batch jobs that `--on` got for it, and that have not ended."""
+    ids = [
+        each.id for each in tickets.load_all() if each.name == job_name(cluster) and not each.last
+    ]
+    return [
+        job.id
+        for job in (directory().jobs(ids) if ids else ())
+        if not has_ended(job) and job.state != "unknown"
+    ]
+
+
+def release(cluster: str) -> list[str]:
+    """A job ends by itself soon after its cluster, and then counts as a success."""
+    deadline = time.monotonic() + _ENDING_S * any(folders(cluster))
+    while (ids := allocations(cluster)) and time.monotonic() < deadline:
+        time.sleep(1)
+    return directory().cancel(ids) if ids else []
 
 
 def usual_name() -> str:

@@ -11,11 +11,13 @@ import msgspec
 from gpurail.base.errors import InputError, suggest
 from gpurail.base.names import checked_name
 from gpurail.base.units import MIB, parse_quantity
-from gpurail.placement.request import Request
+from gpurail.placement.request import Request, texts
+from gpurail.schedulers.spec import parse_limit
 
 Transport = Literal["tcp", "ucx", "nvlink", "infiniband"]
 Launcher = Literal["local", "srun", "mpiexec", "pbs_tmrsh", "blaunch", "ssh"]
 _PORTIONS = ("rmm_pool_size", "rmm_maximum_pool_size", "spill_threshold", "scheduler_pool_size")
+_OF_A_JOB = ("nodes", "time", "queue", "qos", "options")
 _POOL_ALIGNMENT = 256
 
 
@@ -45,6 +47,12 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     dashboard_port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8787
     timeout: float = 300
     idle_timeout: float = 0
+    on: str | None = None
+    nodes: int = 1
+    time: float = 0
+    queue: str | None = None
+    qos: str | None = None
+    options: tuple[str, ...] = ()
 
 
 def flag(name: str) -> str:
@@ -60,6 +68,11 @@ def parse(given: Mapping[str, Any]) -> Options:
     request = Request(**{n: values.pop(n) for n in Request.__struct_fields__ if n in values})
     for name, value in values.items():
         values[name] = _converted(name, value)
+    if "on" in values:  # which includes the wait in the engine's queue
+        values.setdefault("timeout", 3600)
+    elif asked := next((name for name in _OF_A_JOB if name in values), None):
+        given_flag = flag(asked).replace("options", "option")
+        raise InputError(f"{given_flag} is for a job of the cluster's own. Add --on ENGINE.")
     options = Options(request=request, **values)
     if not options.timeout:
         raise InputError("--timeout must be over 0, since every wait has a deadline.")
@@ -86,6 +99,10 @@ def _converted(name: str, value: Any) -> Any:
             return parse_quantity(str(value), "time")
         except InputError as error:
             raise InputError(f"{flag(name)}: {error}") from None
+    if name == "time":
+        return parse_limit(value)
+    if name == "options":
+        return tuple(texts(value))
     if name == "name":
         return checked_name(value)
     if name == "machine":

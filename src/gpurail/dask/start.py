@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -32,33 +32,58 @@ from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.situation import Situation, survey
 from gpurail.usage.meter import Warn
 
+if TYPE_CHECKING:
+    from gpurail.dask.allocated import Allocated
+
 _NODE_FILES = {"pbs": "PBS_NODEFILE", "lsf": "LSB_DJOB_HOSTFILE"}  # deleted at the job's end
 
 
 def up(**options: Any) -> Status:
     """Starts a cluster that outlives this program. Each flag of `gpurail dask up` is a keyword."""
-    started = Started(parse(options), logging.getLogger("gpurail").warning, Progress())
+    started = start(parse(options), logging.getLogger("gpurail").warning, Progress())
     started.detach()
     return started.status
+
+
+def start(
+    options: Options, warn: Warn, progress: Progress, *, any_name: bool = False
+) -> "Started | Allocated":
+    """With `any_name`, it takes another where the usual one is in use."""
+    if IS_WINDOWS:
+        raise GpurailError("a cluster needs Linux or macOS. On Windows, use WSL.")
+    if not options.on:
+        return Started(options, warn, progress, any_name=any_name)
+    from gpurail.dask.allocated import Allocated
+
+    return Allocated(options, warn, progress, any_name)
+
+
+def cluster_name(options: Options, any_name: bool) -> str:
+    name = options.name or control.usual_name()
+    if any_name and not options.name:
+        name += f"-{os.urandom(2).hex()}"
+    _refuse_namesake(name)
+    return name
 
 
 class Started:
     """A cluster whose workers have all joined. It ends with this process, unless detached."""
 
     def __init__(
-        self, options: Options, warn: Warn, progress: Progress, *, any_name: bool = False
+        self,
+        options: Options,
+        warn: Warn,
+        progress: Progress,
+        *,
+        any_name: bool = False,
+        client: str | None = None,
     ) -> None:
-        """With `any_name`, it takes another where the usual one is in use."""
-        if IS_WINDOWS:
-            raise GpurailError("a cluster needs Linux or macOS. On Windows, use WSL.")
+        """`client` is a node outside the allocation that must reach it."""
         software.need_dask()
         situation = survey(load_settings(machine=options.machine, sysfs=options.sysfs), os.environ)
         reach = spread.choose(situation, options.launcher, warn)
-        name = options.name or control.usual_name()
-        if any_name and not options.name:
-            name += f"-{os.urandom(2).hex()}"
-        _refuse_namesake(name)
-        self.orders = _orders(name, options, situation, reach, warn)
+        name = cluster_name(options, any_name)
+        self.orders = _orders(name, options, situation, reach, warn, client)
         self.folder = Folder.create(name)
         self._keeper: subprocess.Popen[bytes] | None = None
         try:
@@ -76,6 +101,11 @@ class Started:
         self._hang_up()
         with warnings.catch_warnings(action="ignore", category=ResourceWarning):
             self._keeper = None
+
+    def wait(self) -> None:
+        """Until something else has ended it."""
+        if self._keeper:
+            self._keeper.wait()
 
     def stop(self) -> None:
         self.folder.ask_to_stop()
@@ -173,7 +203,12 @@ def _refuse_namesake(name: str, own: Folder | None = None) -> None:
 
 
 def _orders(
-    name: str, options: Options, situation: Situation, reach: spread.Spread, warn: Warn
+    name: str,
+    options: Options,
+    situation: Situation,
+    reach: spread.Spread,
+    warn: Warn,
+    client: str | None,
 ) -> Orders:
     from gpurail.dask import network
 
@@ -188,6 +223,7 @@ def _orders(
     transport.check_build(options.transport)
     fabric = [n for n in topology.nics if n.name in topology.compute_nics and machine.is_live]
     others = [node for number, node in enumerate(reach.gpus) if number != reach.home]
+    others += [client] if client and client != situation.node else []
     address = network.for_scheduler(options.interface, fabric, situation.settings.sysfs, others)
     if protocol != "tls":
         warn(transport.UNGUARDED)

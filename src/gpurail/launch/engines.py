@@ -23,6 +23,7 @@ _JOB_VARIABLES = {
 }
 ACCOUNT, FRACTION = "GPURAIL_JOB_ACCOUNT", "GPURAIL_GPU_FRACTION"
 TICKET = "GPURAIL_TICKET"  # the folder of a job that `submit` sent
+FAILURE_FILE = "GPURAIL_FAILURE_FILE"  # for the status of the first rank to fail
 
 
 class EngineJob(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,10 +1,12 @@
 """`gpurail run --launcher`: the same run on each node of a PBS or LSF job.
 
 Launchers split words, hand them to a shell and drop variables, each in its own way. So they carry
-only the path of a private file: `python -m gpurail.launch.everywhere FILE [NODE]`.
+only the path of a private folder: `python -m gpurail.launch.everywhere FOLDER [NODE]`.
 """
 
+import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -60,21 +62,21 @@ def run(launcher: str, ranks: int, arguments: Sequence[str], environ: Mapping[st
         visibility,
         max((each.count(",") + 1 for each in visibility.values()), default=0),
     )
-    path = _save(errand)
-    command = (*_SELF, "gpurail.launch.everywhere", path)
+    folder = _save(errand)
+    command = (*_SELF, "gpurail.launch.everywhere", folder)
     try:
         if launcher == "mpiexec":
-            return _wait([nodes.by_mpiexec(engine.nodes, command, environ, ranks)])
-        return _wait(nodes.by_shell(launcher, engine.nodes, home, command, environ))
+            return _wait([nodes.by_mpiexec(engine.nodes, command, environ, ranks)], folder)
+        return _wait(nodes.by_shell(launcher, engine.nodes, home, command, environ), folder)
     finally:
-        os.unlink(path)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _save(errand: _Errand) -> str:
-    path = os.path.join(paths.state_dir(os.environ), f"launch-{os.urandom(6).hex()}.json")
+    path = os.path.join(paths.state_dir(os.environ), f"launch-{os.urandom(6).hex()}")
     try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        write_atomically(path, to_json(errand), 0o600)
+        os.makedirs(path, 0o700)
+        write_atomically(f"{path}/errand", to_json(errand), 0o600)
     except OSError as error:
         raise GpurailError(
             f"cannot write {path}: {error.strerror}. Set GPURAIL_HOME to a folder that you may "
@@ -83,7 +85,8 @@ def _save(errand: _Errand) -> str:
     return path
 
 
-def _wait(starts: Sequence[Start]) -> int:
+def _wait(starts: Sequence[Start], folder: str) -> int:
+    """Once a rank fails, it ends the others. MPICH does so only for ranks that use MPI."""
     running = [
         subprocess.Popen(each.command, stdin=subprocess.DEVNULL, env=each.environ)
         for each in starts
@@ -98,20 +101,29 @@ def _wait(starts: Sequence[Start]) -> int:
         signal.signal(getattr(signal, name), lambda *_: None)
     status, deadline = 0, float("inf")
     while running:
-        time.sleep(0.1)
-        for process in [each for each in running if each.poll() is not None]:
-            running.remove(process)
-            if process.returncode and not status:
-                status, deadline = shell_status(process.returncode), time.monotonic() + _GRACE_S
-                send(signal.SIGTERM)
+        time.sleep(0.25)
+        codes = [shell_status(each.returncode) for each in running if each.poll() is not None]
+        running[:] = [each for each in running if each.returncode is None]
+        if not status and (status := _first_failure(folder) or next(filter(None, codes), 0)):
+            deadline = time.monotonic() + _GRACE_S
+            send(signal.SIGTERM)
         if time.monotonic() > deadline:
             send(signal.SIGKILL)
     return status
 
 
-def _on_node(path: str, number: int | None) -> None:
+def _first_failure(folder: str) -> int:
+    """NFS remembers that a file was missing, but lists a folder afresh."""
+    with contextlib.suppress(OSError, ValueError):
+        if "failure" in os.listdir(folder):
+            with open(f"{folder}/failure") as file:
+                return int(file.read())
+    return 0
+
+
+def _on_node(folder: str, number: int | None) -> None:
     """Without a `number`, this is one of mpiexec's ranks."""
-    with open(path, "rb") as file:
+    with open(f"{folder}/errand", "rb") as file:
         errand = from_json(file.read(), _Errand)
     environ = dict(os.environ)
     if number is None:
@@ -121,6 +133,7 @@ def _on_node(path: str, number: int | None) -> None:
         way, node = f"--ranks={errand.ranks}", number
         environ |= {launchers.NODE: str(node), launchers.NODES: str(len(errand.nodes))}
     environ |= (os.fsdecode(each).partition("=")[::2] for each in errand.variables)
+    environ[engines.FAILURE_FILE] = f"{folder}/failure"
     os.chdir(errand.directory)
     if errand.visibility and not any(name in environ for name in VISIBILITY_VARIABLES):
         if node == errand.home:
@@ -141,4 +154,6 @@ if __name__ == "__main__":
     except GpurailError as error:
         trouble = str(error)
     print(f"gpurail: on {node_name()}, {trouble.rstrip('.')}.", file=sys.stderr)
+    with contextlib.suppress(OSError), open(f"{sys.argv[1]}/failure", "x") as failure:
+        failure.write("125")
     sys.exit(125)

@@ -5,20 +5,22 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpurail.base.errors import InputError
 from gpurail.base.shell import SITE_PROFILE, bash_line, for_bash, is_variable
 from gpurail.base.text import printable
 from gpurail.launch import nodes
 from gpurail.launch.command import locate
-from gpurail.launch.engines import TICKET
+from gpurail.launch.engines import FAILURE_FILE, TICKET
 from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.schedulers.adapter import Cursor
 from gpurail.schedulers.commands import Answer, LostReplyError, OutageError, SchedulerError
 from gpurail.schedulers.order import Order
 from gpurail.schedulers.spec import of_the_user
 from gpurail.schedulers.tickets import Ticket
+
+Launch = Callable[[Sequence[str]], list[str]]  # from a command to the line that starts its ranks
 
 _KEEPING = f"""\
 # `gpurail submit` names a private folder, with your variables, for the log and the exit status.
@@ -27,6 +29,7 @@ if [ -n "${{{TICKET}-}}" ]; then
     exec >>"$ticket/log" 2>&1
     rm -f "$ticket/status" "$ticket/failure"
     trap 'echo $? >"$ticket/status"' EXIT
+    export {FAILURE_FILE}="$ticket/failure"
     [ ! -e "$ticket/variables" ] || . "$ticket/variables"
 fi
 # The command gets these signals too, and the script waits for it.
@@ -67,17 +70,17 @@ def command(order: Order) -> list[str]:
     return [*(profile.container or usual), image, *order.command]
 
 
-def through_launcher(order: Order, usual: Sequence[str]) -> list[str]:
+def through_launcher(order: Order, usual: Sequence[str]) -> Launch:
     """For PBS and LSF, whose `usual` launchers are best first."""
     found = next((each for each in usual if shutil.which(each)), usual[-1])
     launcher = order.profile.launcher or found
     is_needed = order.spec.nodes > 1 or (order.ranks > 1 and launcher == "mpiexec")
     flags = [*[f"--launcher={launcher}"] * is_needed, f"--ranks={order.ranks}", *order.run_flags()]
-    return [*gpurail(), "run", *flags, "--", *command(order)]
+    return lambda words: [*gpurail(), "run", *flags, "--", *words]
 
 
-def script(order: Order, prefix: str, directives: Sequence[str], ranks: Sequence[str]) -> str:
-    """`ranks` is the command line that starts them all. The user's options come last, and win."""
+def script(order: Order, prefix: str, directives: Sequence[str], start: Launch) -> str:
+    """The user's options come last, and win."""
     lines = ["#!/bin/bash", *(f"{prefix} {each}" for each in (*directives, *_options(order)))]
     lines += ["", _KEEPING, ""]
     if setup := order.profile.setup_lines:
@@ -86,12 +89,11 @@ def script(order: Order, prefix: str, directives: Sequence[str], ranks: Sequence
         lines += ["fi", *setup, ""]
     lines.append(f"cd -- {for_bash(order.spec.directory)}")
     lines += (f"export {name}={for_bash(value)}" for name, value in order.variables().items())
+    words = command(order)
     if order.spec.bare:
-        lines += [f"unset {TICKET}", f"{bash_line([*gpurail(), 'meter'])} || true"]
-        if order.requirements:
-            check = [*gpurail(), "run", "--dry-run", *order.run_flags()]
-            lines.append(f"{bash_line(check)} >/dev/null")
-    return "\n".join([*lines, *_attempts(order, command(order) if order.spec.bare else ranks), ""])
+        lines += [bash_line(start(["true"]))] if order.unsettled else []  # so each node checks
+        lines += [f"unset {FAILURE_FILE}", f"{bash_line([*gpurail(), 'meter'])} || true"]
+    return "\n".join([*lines, *_attempts(order, words if order.spec.bare else start(words)), ""])
 
 
 def _attempts(order: Order, words: Sequence[str]) -> list[str]:

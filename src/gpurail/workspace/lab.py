@@ -6,6 +6,7 @@ import http.client
 import os
 import re
 import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -13,15 +14,18 @@ from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import write_atomically
 from gpurail.base.host import IS_WINDOWS
 from gpurail.base.names import checked_name
+from gpurail.base.progress import Progress
 from gpurail.base.text import printable
+from gpurail.placement.request import Request, as_flags
 from gpurail.usage.meter import Warn
-from gpurail.workspace import lab_jobs, lab_remote, tunnel
+from gpurail.workspace import lab_allocation, lab_jobs, lab_remote, tunnel
 from gpurail.workspace.lab_jobs import BatchJob, NotRunningError
 from gpurail.workspace.lab_remote import Record, Server, Site
 from gpurail.workspace.links import LOOPBACK, Link, LinkError
 from gpurail.workspace.tunnel import Memory, Tunnel
 
 _DASK_PORT = 8787
+USUAL_TIMEOUT_S, _QUEUE_S = 120, 3600
 
 
 class Lab(NamedTuple):
@@ -43,11 +47,37 @@ class Way(NamedTuple):
     name: str | None = None
     ssh_config: str | None = None
     jump: str | None = None
-    timeout: float = 120
+    timeout: float = USUAL_TIMEOUT_S
+
+
+class Allocation(NamedTuple):
+    """A job to get for the lab. `flags` are those of `gpurail submit`."""
+
+    flags: tuple[str, ...]
+    progress: Progress
+
+
+def allocation(
+    request: Request, values: Mapping[str, object], progress: Progress
+) -> Allocation | None:
+    """`values` are by their flags' names, and None where they were not given."""
+    flags = as_flags(request)
+    for name, value in values.items():
+        each = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        flags += (f"--{name}={word}" for word in each)
+    if flags and not values["on"]:
+        flag = flags[0].partition("=")[0]
+        raise InputError(f"{flag} is for a job of the lab's own. Add --on slurm, pbs or lsf.")
+    return Allocation(tuple(flags), progress) if flags else None
 
 
 def up(
-    way: Way, env: str | None, job: str | None, directory: str | None, port: int | None, warn: Warn
+    way: Way,
+    env: str | None,
+    job: str | Allocation | None,
+    directory: str | None,
+    port: int | None,
+    warn: Warn,
 ) -> Lab:
     if port is not None and not 0 <= port <= 65535:
         raise InputError("--port must be from 1 to 65535.")
@@ -66,7 +96,13 @@ def up(
     if server.record:
         _check_is_wanted(server.record, site if env else None, job)
     else:
-        link, server = _start(near, site, way.timeout, env, job, directory)
+        _check_folders(near.login.name, site, env, directory)
+        if isinstance(job, Allocation):
+            seconds = _QUEUE_S if way.timeout == USUAL_TIMEOUT_S else way.timeout
+            job = lab_allocation.acquire(
+                near.login, site, name, job.flags, seconds, warn, job.progress
+            )
+        link, server = _start(near, site, way.timeout, job)
     assert server.record
     port = near.forward(link, f"{server.record.folder}/socket", port)
     _check_tunnel(port, server.token, link)
@@ -82,7 +118,7 @@ def up(
     return Lab(url, page, record.node, record.env, record.job, rejoined, dashboards)
 
 
-def down(way: Way, *, forget: bool = False) -> str | None:
+def down(way: Way, tell: Warn, *, forget: bool = False) -> str | None:
     """Gives the node whose server it stopped."""
     name = checked_name(way.name or "default")
     near = _tunnel(way, way.host or _only_host(name))
@@ -99,6 +135,8 @@ def down(way: Way, *, forget: bool = False) -> str | None:
             lab_remote.ask(link, "stop", site, server.record)
         elif site.record:
             lab_remote.forget(near.login, site)
+        if job := lab_allocation.release(near.login, site):
+            tell(f"job {job} is cancelled")
     except LinkError:
         if not forget:
             if near.is_new:
@@ -152,8 +190,9 @@ def _job_has_ended(login: Link, record: Record) -> bool:
     return False
 
 
-def _check_is_wanted(record: Record, site: Site | None, job: str | None) -> None:
-    is_other_job = job and job.partition(".")[0] != (record.job or "").partition(".")[0]
+def _check_is_wanted(record: Record, site: Site | None, job: str | Allocation | None) -> None:
+    own = (record.job or "").partition(".")[0]
+    is_other_job = not own if isinstance(job, Allocation) else job and job.partition(".")[0] != own
     if is_other_job or (site and site.env != record.env):
         within = f"in job {record.job}" if record.job else "outside any job"
         raise InputError(
@@ -162,10 +201,7 @@ def _check_is_wanted(record: Record, site: Site | None, job: str | None) -> None
         )
 
 
-def _start(
-    near: Tunnel, site: Site, seconds: float, env: str | None, job: str | None, folder: str | None
-) -> tuple[Link, Server]:
-    where = near.login.name
+def _check_folders(where: str, site: Site, env: str | None, folder: str | None) -> None:
     if not site.env:
         lack = f"no folder {env}" if env else "no jupyter-lab on its PATH"
         raise InputError(
@@ -173,6 +209,9 @@ def _start(
         )
     if not site.directory:
         raise InputError(f"{where} has no folder {folder}. Check --dir.")
+
+
+def _start(near: Tunnel, site: Site, seconds: float, job: str | None) -> tuple[Link, Server]:
     batch = lab_jobs.look_up(near.login, job) if job else BatchJob(site.node)
     link, facts = near.reach(batch.node, site), {"node": batch.node, "env": site.env, "job": job}
     return link, lab_remote.start(link, site, batch, facts, seconds)

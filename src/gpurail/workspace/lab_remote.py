@@ -95,9 +95,14 @@ def survey(login: Link, name: str, env: str | None, directory: str | None) -> Si
     return Site(facts["node"], facts["user"], facts["path"], record, *where)
 
 
+def entering(env: str) -> str:
+    """Bash, after which `"$@"` is that environment's Python."""
+    return _ENTER.format(prefix=shlex.quote(env), runner=RUNNER, activate=ACTIVATE)
+
+
 def start(link: Link, site: Site, job: BatchJob, facts: dict[str, Any], seconds: float) -> Server:
     setup = SITE_PROFILE + job.setup + f"cd -- {shlex.quote(site.directory or '.')} || exit\n"
-    setup += _ENTER.format(prefix=shlex.quote(site.env or ""), runner=RUNNER, activate=ACTIVATE)
+    setup += entering(site.env or "")
     orders = {"facts": facts, "path": site.path, "timeout": seconds}
     orders |= {"wrapper": job.wrapper, "job_has_ended": job.has_ended}
     return _call(link, setup, "start", orders, seconds + _PATIENCE_S)

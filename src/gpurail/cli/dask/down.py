@@ -13,12 +13,15 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("dask down", "[options]", description, examples)
     parser.add_argument("--name", help="default: this job's, or the only one")
     parser.add_ignored_machine()
+    name = parser.read(arguments).name
     try:
-        folder, state = control.find(parser.read(arguments).name)
+        folder, state = control.find(name)
     except control.NoClusterError as error:  # which is what was wanted
-        say(str(error))
+        waiting = control.release(name or control.usual_name())
+        say(f"cancelled the cluster's job {waiting[0]}" if waiting else str(error))
         return 0
     job = control.describe(folder, state).job.rpartition(":")[2]
     control.stop(folder)
+    control.release(state.name)
     say(f"cluster '{state.name}' has stopped", f"  more: gpurail report --job {job}")
     return 0

@@ -13,10 +13,11 @@ from gpurail.cli.dask.status import as_json, summary
 from gpurail.cli.options import Parser
 from gpurail.cli.output import emit, say, warn
 from gpurail.dask import keys
+from gpurail.dask.allocated import Allocated
 from gpurail.dask.control import NAME_VARIABLE
 from gpurail.dask.documents import Roster
 from gpurail.dask.options import Launcher, Transport, parse
-from gpurail.dask.start import Started
+from gpurail.dask.start import Started, start
 from gpurail.launch.command import locate
 
 _DESCRIPTION = """\
@@ -26,6 +27,7 @@ command, it runs that against the cluster, and then stops the cluster."""
 _EXAMPLES = """\
   gpurail dask up
   gpurail dask up --rmm-pool-size 0.9 --transport infiniband --idle-timeout 1h
+  gpurail dask up --on slurm --nodes 2 --gpus 4 --time 2h
   gpurail dask up -- python analysis.py
   gpurail dask up --machine gb300"""
 
@@ -40,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     warnings: list[str] = []
     try:
         with progress.shown() as shown:
-            started = Started(options, warnings.append, shown, any_name=bool(command))
+            started = start(options, warnings.append, shown, any_name=bool(command))
     finally:
         for warning in warnings:
             warn(warning)
@@ -59,12 +61,12 @@ def main(arguments: Sequence[str]) -> int:
         say(f"cluster '{started.status.name}' has stopped")
 
 
-def _run(path: str, command: Sequence[str], started: Started) -> int:
+def _run(path: str, command: Sequence[str], started: Started | Allocated) -> int:
     status, roster = started.status, started.folder.read(Roster)
     added = {NAME_VARIABLE: status.name, "DASK_SCHEDULER_ADDRESS": status.address or ""}
     if paths := started.folder.key_paths(status.transport):
         added |= keys.as_variables(paths)
-    if roster and roster.on_gpu and roster.gpus:
+    if roster and roster.on_gpu and roster.gpus and isinstance(started, Started):
         added["CUDA_VISIBLE_DEVICES"] = roster.gpus
     try:
         process = subprocess.Popen(command, executable=path, env=os.environ | added)
@@ -80,7 +82,7 @@ def _parser() -> Parser:
     parser = Parser("dask up", "[options] [-- COMMAND...]", _DESCRIPTION, _EXAMPLES)
     add = parser.add_argument
     add("--name", help="so that several can run (default: default, or job-ID)")
-    add("--timeout", metavar="TIME", help="for all to join (default: 5m)")
+    add("--timeout", metavar="TIME", help="for all to join (default: 5m, or 1h with --on)")
     add("--idle-timeout", metavar="TIME", help="stop after this long without work")
     add("--launcher", choices=typing.get_args(Launcher), help="default: the engine's own")
     add("--dashboard-port", metavar="N", type=int, help="default: 8787, or else any")
@@ -88,6 +90,7 @@ def _parser() -> Parser:
     queue = parser.add_argument_group("queue").add_argument
     queue("--wait", action="store_true", help="queue for GPUs that are busy now, up to --timeout")
     parser.add_team(queue)
+    parser.add_engine("get a job for it from slurm, pbs, lsf or a profile, until `dask down`")
     network = parser.add_argument_group("network").add_argument
     network("--transport", choices=typing.get_args(Transport), help="default: tcp, with TLS")
     network("--interface", metavar="NAME", help="such as ib0 (default: the fabric's)")

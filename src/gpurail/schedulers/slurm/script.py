@@ -57,11 +57,14 @@ def write(order: Order, after: Sequence[str], nodes: Sequence[Kind]) -> str:
         lines.append(f"--nice={-spec.priority}")
     elif spec.priority:
         order.drop("a --priority above 0")
-    run = [*batch.gpurail(), "run", "--torch-env", *order.run_flags(), "--", *batch.command(order)]
-    if ":" in run:  # at which srun would begin another program
-        run = ["/bin/bash", "-c", f"exec {bash_line(run)}"]
-    srun = ["srun", *cpus, "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL"]
-    return batch.script(order, "#SBATCH", [*lines, "--export=ALL"], [*srun, *run])
+
+    def start(words: Sequence[str]) -> list[str]:
+        run = [*batch.gpurail(), "run", "--torch-env", *order.run_flags(), "--", *words]
+        if ":" in run:  # at which srun would begin another program
+            run = ["/bin/bash", "-c", f"exec {bash_line(run)}"]
+        return ["srun", *cpus, "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", *run]
+
+    return batch.script(order, "#SBATCH", [*lines, "--export=ALL"], start)
 
 
 def _gpus(order: Order, nodes: Sequence[Kind]) -> list[str]:
