@@ -26,7 +26,7 @@ format: $(VENV)/.dev
 
 test-engines: $(VENV)/.dev $(VENV)/.engines
 	tests/engines/install
-	$(BIN)/pytest -q -n 3 --dist worksteal -m engine --no-skips
+	$(BIN)/pytest -q -n 4 --dist loadgroup -m engine --no-skips
 
 test-gpu: $(VENV)/.dev $(VENV)/.gpu
 	$(BIN)/pytest -q -m gpu --no-skips -rP

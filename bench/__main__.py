@@ -12,6 +12,7 @@ from bench import (
     choice,
     dask_start,
     ledger,
+    listing,
     meter,
     pairing,
     queueing,
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "ledger": ledger.run,
     "dask": dask_start.run,
     "queue": queueing.run,
+    "listing": listing.run,
     "trace": trace.run,
     "faults": queueing.faults,
 }

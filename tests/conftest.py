@@ -1,3 +1,4 @@
+import json
 import os
 import uuid
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from tests import helpers
+from tests.engines import sites
 from tests.stand_in import driver, machines
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -58,6 +60,36 @@ def isolated(request, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
     return driver.build(tmp_path_factory.mktemp("libraries"))
+
+
+def _real_site(start, libraries, factory, *options, **settings):
+    """Tests that share one say so with `xdist_group`, and so run in one process."""
+    if os.geteuid():
+        pytest.skip("needs root: run make test-engines")
+    return start(libraries, factory.mktemp(start.__name__), *options, **settings)
+
+
+@pytest.fixture(scope="session")
+def slurm(libraries, tmp_path_factory):
+    with _real_site(
+        sites.slurm, libraries, tmp_path_factory, "--accounting", SLURM_UP_SHARDS="yes"
+    ) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def kubernetes(libraries, tmp_path_factory):
+    with _real_site(sites.kubernetes, libraries, tmp_path_factory) as site:
+        gpus = {"nvidia.com/gpu": "4"}
+        change = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
+        site.kubectl("patch", "node", "n1", "--subresource=status", "-p", change)
+        yield site
+
+
+@pytest.fixture(scope="session")
+def nomad(libraries, tmp_path_factory):
+    with _real_site(sites.nomad, libraries, tmp_path_factory) as site:
+        yield site
 
 
 @pytest.fixture

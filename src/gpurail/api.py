@@ -266,10 +266,9 @@ def submit(
         variables=dict(env or {}),
         options=tuple(texts(options)),
         bare=bare,
-        visible=settings.visible,
     )
     profile = engine.choose(on, settings, _log.info)
-    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile)
+    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile, settings)
     return chosen.describe(spec, _log.warning) if dry_run else chosen.submit(spec, _log.warning)[0]
 
 

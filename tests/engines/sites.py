@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -23,10 +24,11 @@ class Site:
     def __init__(self, name, node, variables=(), enter=(), flags=(), whole=("--gpus=4",)):
         self.name, self.node, self.whole = name, node, whole
         self._variables, self._enter = node.variables | dict(variables), enter
+        self.servers = []
         self._flags = (f"--on={name}", *flags)
 
     def start(self, *command, env=(), **options):
-        words = (*self._enter, *["--wd=."] * bool(self._enter), *command)
+        words = (*self._enter, "env", "-C", os.path.abspath(options.get("cwd", ".")), *command)
         return helpers.start(*words, env=self._variables | dict(env), **options)
 
     def run(self, *command, status=0, text="", **options):
@@ -57,6 +59,29 @@ class Site:
 
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", *arguments, **options).stdout
+
+    def items(self, kind, *arguments):
+        return json.loads(self.kubectl("get", kind, *arguments, "-o", "json"))["items"]
+
+    @contextlib.contextmanager
+    def server_down(self):
+        """The new API server is outside the test's own processes, and ends with the session."""
+        state = self.folder / "kube"
+        os.kill(int((state / "kube-apiserver.pid").read_text()), signal.SIGKILL)
+        yield
+        words = (
+            *self._enter[:3],
+            "setpriv",
+            "--pdeathsig=KILL",
+            "bash",
+            state / "kube-apiserver.sh",
+        )
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        self.servers.append(subprocess.Popen(words, env={"PATH": self._variables["PATH"]}, **quiet))
+        (state / "kube-apiserver.pid").write_text(str(self.servers[-1].pid))
+        helpers.eventually(
+            lambda: self.kubectl("get", "--raw=/readyz", status=None) == "ok" or time.sleep(0.5)
+        )
 
     def apply(self, *objects):
         listed = {"apiVersion": "v1", "kind": "List", "items": objects}
@@ -97,12 +122,10 @@ def _sleeper(pid):
     return None
 
 
-@contextlib.contextmanager
 def local(libraries, folder):
-    yield Site("local", machines.server(machines.Node(libraries, folder)))
+    return Site("local", machines.server(machines.Node(libraries, folder)))
 
 
-@contextlib.contextmanager
 def stand_in(name, libraries, folder):
     programs = batch.install(name, folder / name)
     node = machines.server(machines.Node(libraries, folder))
@@ -111,7 +134,7 @@ def stand_in(name, libraries, folder):
     path = f"{programs}:{helpers.BIN}:{os.environ['PATH']}"
     site = Site(name, node, {"PATH": path, "GPURAIL_SITE_CONFIG": config})
     site.folder = folder / name
-    yield site
+    return site
 
 
 @contextlib.contextmanager
@@ -138,6 +161,9 @@ def kubernetes(libraries, folder, node=None, kubelet="n1"):
         site = Site("kubernetes", node, variables, enter, flags)
         site.folder = folder
         yield site
+        for server in site.servers:
+            server.kill()
+            server.wait()
 
 
 def with_gpurail(node):

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines import sites
 from tests.engines.test_local_launchers import ALL_REDUCE
 from tests.helpers import BIN, GPURAIL, PROBE, eventually, finish, landings, program
 
-pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("submit-slurm")]
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("slurm")]
 
 MPI_PROGRAM = """
 #include <mpi.h>
@@ -19,15 +18,6 @@ MPI_PROGRAM = """
 int main(void) { int size; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &size);
     printf("size %d\\n", size); return MPI_Finalize(); }
 """
-
-
-@pytest.fixture(scope="module")
-def slurm(libraries, tmp_path_factory):
-    if os.geteuid():
-        pytest.skip("needs root: run make test-engines")
-    folder = tmp_path_factory.mktemp("slurm")
-    with sites.slurm(libraries, folder, "--accounting", SLURM_UP_SHARDS="yes") as site:
-        yield site
 
 
 def shown(slurm, job):

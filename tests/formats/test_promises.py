@@ -14,14 +14,15 @@ import pytest
 import gpurail
 import gpurail.dask
 from gpurail.base.config import load_settings
-from gpurail.base.files import to_json
+from gpurail.base.files import from_json, to_json
 from gpurail.broker import job_files, rules_file
 from gpurail.broker.store import Store
 from gpurail.dask import documents
 from gpurail.dask.folder import Folder
+from gpurail.schedulers import tickets
 from gpurail.topology.snapshot import snapshot
 from gpurail.usage import ledger
-from gpurail.workspace import tunnel
+from gpurail.workspace import lab_allocation, tunnel
 from tests import helpers
 
 HERE = Path(__file__).parent
@@ -120,6 +121,15 @@ def test_a_queue_of_version_1_opens_whole():
     assert holds_all_of(json.loads(to_json(job_files.load(str(Path.cwd())))), json.loads(text))
     rules = rules_file.parse((HERE / "queue-v1.toml").read_text(), "")
     assert (rules.idle_reclaim_s, rules.teams["a"].limit) == (7200, 6)
+
+
+def test_a_ticket_and_a_labs_job_of_version_1_open_whole():
+    Path("home/jobs/0123456789ab").mkdir(parents=True)
+    path = Path(shutil.copy(HERE / "ticket-v1.json", "home/jobs/0123456789ab/ticket.json"))
+    assert holds_all_of(json.loads(to_json(tickets.load_all())), [json.loads(path.read_text())])
+    assert gpurail.wait("slurm:hpc:7") == 3
+    text = (HERE / "lab-job-v1.json").read_text()
+    assert json.loads(to_json(from_json(text, lab_allocation.Held))) == json.loads(text)
 
 
 def test_config_version_1_opens_whole():

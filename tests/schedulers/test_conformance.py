@@ -1,7 +1,5 @@
 """What every engine must do alike. Slurm, Kubernetes and Nomad are real, and need root."""
 
-import functools
-import json
 import os
 
 import pytest
@@ -23,35 +21,19 @@ HOSTILE = (
     *("é", "e\u0301", "🚂", "\udcff\udcfe", "1e3", "y", "null"),
 )
 HEX = 'for each; do printf %s "$each" | od -An -v -tx1 | tr -d " \\n"; echo .; done'
-STARTS = {
-    "local": sites.local,
-    "pbs": functools.partial(sites.stand_in, "pbs"),
-    "lsf": functools.partial(sites.stand_in, "lsf"),
-    "slurm": sites.slurm,
-    "kubernetes": sites.kubernetes,
-    "nomad": sites.nomad,
-}
-REAL = ("slurm", "kubernetes", "nomad")
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        pytest.param(
-            name, marks=[pytest.mark.engine, pytest.mark.xdist_group(name)] * (name in REAL)
-        )
-        for name in STARTS
-    ],
-)
-def site(request, libraries, tmp_path_factory):
-    if request.param in REAL and os.geteuid():
-        pytest.skip("needs root: run make test-engines")
-    with STARTS[request.param](libraries, tmp_path_factory.mktemp(request.param)) as started:
-        if request.param == "kubernetes":
-            gpus = {"nvidia.com/gpu": "4"}
-            change = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
-            started.kubectl("patch", "node", "n1", "--subresource=status", "-p", change)
-        yield started
+def real(name):
+    return pytest.param(name, marks=[pytest.mark.engine, pytest.mark.xdist_group(name)])
+
+
+@pytest.fixture(params=["local", "pbs", "lsf", *map(real, ("slurm", "kubernetes", "nomad"))])
+def site(request, libraries, tmp_path):
+    if request.param == "local":
+        return sites.local(libraries, tmp_path)
+    if request.param in ("pbs", "lsf"):
+        return sites.stand_in(request.param, libraries, tmp_path)
+    return request.getfixturevalue(request.param)
 
 
 def test_a_job_succeeds_and_its_log_has_both_streams(site):

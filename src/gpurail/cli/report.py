@@ -100,7 +100,7 @@ def _parser() -> Parser:
         "files",
         nargs="*",
         metavar="FILE",
-        help="ledgers, records, or the output of sacct, PBS or dcgmi stats (default: your "
+        help="ledgers, records, or the output of sacct, PBS, LSF or dcgmi stats (default: your "
         "ledger, the site's, and the scheduler)",
     )
     add("--job", metavar="ID|last", help="show one job, by node, GPU and step, with advice")

@@ -43,14 +43,13 @@ def main(arguments: Sequence[str]) -> int:
         nodes=1 if flags.nodes is None else flags.nodes,
         variables=parse_variables(flags.env, environ),
         options=flags.options or (),
-        visible=settings.visible,
         request=Request(**{name: getattr(flags, name) for name in Request.__struct_fields__}),
         limit_s=parse_limit(flags.time),
         after=[job for each in flags.after for job in each.replace(",", " ").split()],
         **{name: getattr(flags, name) for name in (*as_given, "queue", "qos", "image", "bare")},
     )
     profile = engine.choose(flags.on, settings, say)
-    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile)
+    chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile, settings)
     if flags.dry_run:
         emit_bytes([os.fsencode(chosen.describe(spec, say))])
     else:

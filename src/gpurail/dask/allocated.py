@@ -11,7 +11,7 @@ import time
 
 from msgspec.structs import replace
 
-from gpurail.base.config import load_settings
+from gpurail.base.config import Settings, load_settings
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import from_json, last_lines, to_json
 from gpurail.base.host import node_name
@@ -35,7 +35,10 @@ class Allocated:
 
     def __init__(self, options: Options, warn: Warn, progress: Progress, any_name: bool) -> None:
         software.need_dask()
-        self._name, self._settings = cluster_name(options, any_name), load_settings()
+        self._name, self._settings = (
+            cluster_name(options, any_name),
+            load_settings(machine=options.machine, sysfs=options.sysfs),
+        )
         profile = engine.choose(options.on, self._settings)
         if profile.engine not in BATCH_ENGINES:
             raise InputError(
@@ -47,7 +50,7 @@ class Allocated:
                 f"cluster '{self._name}' has job {waiting[0]} already. Stop it with "
                 f"`gpurail dask down --name {self._name}`, or give another --name."
             )
-        spec = _spec(replace(options, name=self._name), profile)
+        spec = _spec(replace(options, name=self._name), profile, self._settings)
         (job,) = engine.connect(profile, self._settings).submit(spec, warn)
         atexit.register(self.stop)
         try:
@@ -92,7 +95,7 @@ class Allocated:
                 warn(line.removeprefix(_WARNING))
 
 
-def _spec(options: Options, profile: Profile) -> JobSpec:
+def _spec(options: Options, profile: Profile, settings: Settings) -> JobSpec:
     named = {name: getattr(options, name) for name in ("nodes", "queue", "qos", "account")}
     spec = JobSpec(
         commands=[],
@@ -106,7 +109,7 @@ def _spec(options: Options, profile: Profile) -> JobSpec:
         bare=True,
         **named,
     )
-    spec = with_defaults(spec, replace(profile, image=None))
+    spec = with_defaults(spec, replace(profile, image=None), settings)
     count = parse(spec.request).count
     cpus = spec.request.cpus or (count[0] if count else 1) * options.threads
     inside = replace(options, on=None, request=Request(gpus=spec.request.gpus), preemptible=False)

@@ -8,7 +8,7 @@ from gpurail.base.blocks import blocks_of, lines_of
 from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.progress import Progress
-from gpurail.schedulers.commands import SchedulerError, call, run
+from gpurail.schedulers.commands import NO_SLURM, SchedulerError, call, run
 from gpurail.schedulers.history import MAX_TEXT_BYTES, History, Query
 from gpurail.schedulers.lsf import bacct, bjobs
 from gpurail.schedulers.pbs import qstat
@@ -16,7 +16,7 @@ from gpurail.schedulers.slurm import sacct_query, sacct_text
 
 _PROGRAMS = {"slurm": "sacct", "pbs": "qstat", "lsf": "bacct"}
 # Their clients are installed, but this machine belongs to no cluster.
-_NO_CLUSTER = ("Could not establish a configuration source", "pbsconf error", "lsf.conf")
+_NO_CLUSTER = (NO_SLURM, "pbsconf error", "lsf.conf")
 _ALONE = "This report has only what the ledger knows"
 
 

@@ -158,5 +158,5 @@ def refusal(answer: Answer, order: Order, *, unreached: str, unheard: str) -> Ex
     if re.search(unreached, answer.err):
         return OutageError(failure)
     if re.search("configuration source|pbsconf error|lsf.conf", answer.err):
-        return SchedulerError(f"{failure}. Run this on a login node of the cluster")
+        return SchedulerError(failure)
     return InputError(f"{order.title} refuses the job: {answer.complaint}. --dry-run shows it.")

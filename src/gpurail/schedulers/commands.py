@@ -9,6 +9,8 @@ from typing import IO, NamedTuple
 from gpurail.base.errors import GpurailError
 from gpurail.base.text import decode
 
+NO_SLURM = "Could not establish a configuration source"
+
 
 class SchedulerError(GpurailError):
     """Its message is a clause that starts with the program's name."""
@@ -26,6 +28,13 @@ class _TimeoutError(OutageError):
     pass
 
 
+def with_mend(error: GpurailError) -> str:
+    """As whole sentences."""
+    text = str(error).rstrip(".")
+    is_elsewhere = re.search(f"is not on PATH|{NO_SLURM}|pbsconf error|lsf.conf", text)
+    return f"{text}." + " Run this on a login node of the cluster." * bool(is_elsewhere)
+
+
 class Answer(NamedTuple):
     program: str
     status: int
@@ -34,6 +43,8 @@ class Answer(NamedTuple):
 
     @property
     def complaint(self) -> str:
+        if NO_SLURM in self.err:  # after several lines about DNS
+            return NO_SLURM
         lines = (re.sub(rf"^{self.program}: (error: )?", "", each) for each in self.err.split("\n"))
         said = "; ".join([*dict.fromkeys(filter(None, map(str.strip, lines)))][-4:])
         return said[:500].rstrip(".") or f"its status was {self.status}"

@@ -127,7 +127,7 @@ class Order:
         flags = [f"--gpus={self.gpus}", *dict.fromkeys(map(_as_flag, rules))]
         if self.spec.request.oversubscribe:
             flags.append("--oversubscribe")
-        return [*flags, f"--visible={self.spec.visible or 'all'}"]
+        return [*flags, *self.spec.run_flags]
 
     def variables(self) -> dict[str, str]:
         """The user's own come last."""

@@ -15,7 +15,7 @@ from gpurail.broker.messages import JobState, Listed
 from gpurail.launch.engines import TICKET
 from gpurail.schedulers import tickets
 from gpurail.schedulers.adapter import Adapter, Cursor, Seen, ending
-from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError
+from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError, with_mend
 from gpurail.schedulers.engine import Say, has_ended
 from gpurail.schedulers.order import Order
 from gpurail.schedulers.profiles import BATCH_ENGINES, TITLES, Profile
@@ -81,7 +81,7 @@ class Remote:
             kind = InputError if isinstance(error, InputError) else GpurailError
             if not sent and not isinstance(error, SchedulerError):
                 raise
-            raise kind(f"{str(error).rstrip('.')}.{sent}") from None
+            raise kind(with_mend(error) + sent) from None
         return ids
 
     def jobs(self, ids: Sequence[str] = ()) -> Sequence[Listed]:
@@ -90,7 +90,7 @@ class Remote:
         except SchedulerError as error:
             rows = [(each, self._ticket_of(each)) for each in ids]
             if not ids and not self._tickets:
-                raise GpurailError(f"{error}.") from None
+                raise GpurailError(with_mend(error)) from None
             return [
                 (ticket and ticket.last) or self._unknown(ticket, native, str(error))
                 for native, ticket in rows or [(each.native, each) for each in self._tickets]
@@ -144,7 +144,7 @@ class Remote:
             if natives := [_native(job) for job in left if ":unsent-" not in job.id]:
                 self._patiently(lambda: self._adapter.cancel(natives), say)
         except SchedulerError as error:
-            raise GpurailError(f"cannot cancel: {error}.") from None
+            raise GpurailError(f"cannot cancel: {with_mend(error)}") from None
         for ticket in filter(None, held):
             ticket.is_cancelled = True
             with contextlib.suppress(GpurailError):
@@ -240,7 +240,7 @@ class Remote:
             except OutageError as error:
                 jobs, news = [], f"{error}. Waiting for {self._title}"
             except SchedulerError as error:
-                raise GpurailError(f"{error}.") from None
+                raise GpurailError(with_mend(error)) from None
             else:
                 held = next((job for job in jobs if job.warnings and not has_ended(job)), None)
                 news = f"job {held.id}: {held.warnings[0]}" if held else ""

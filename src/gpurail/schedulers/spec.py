@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from gpurail.base.config import Visible
+from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.host import node_name
 from gpurail.base.shell import is_variable
@@ -15,7 +15,7 @@ from gpurail.base.text import printable
 from gpurail.base.units import parse_quantity
 from gpurail.placement.request import MAX_COUNT, Request
 from gpurail.schedulers.history import parse_duration
-from gpurail.schedulers.profiles import Profile
+from gpurail.schedulers.profiles import BATCH_ENGINES, Profile
 
 _OF_THE_SUBMITTER = (
     *("GPURAIL_GPU_", "GPURAIL_ATTEMPT", "SLURM_JOB", "SLURM_STEP", "SLURM_LOCALID", "PBS_JOBID"),
@@ -48,7 +48,9 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     preemptible: bool = False
     elastic: bool = False
     qos: str | None = None
-    visible: Visible | None = None
+    run_flags: Sequence[
+        str
+    ] = ()  # the settings for `gpurail run`, where no queue of ours holds them
     # Set on purpose, unlike `environ`, so containers get them too.
     variables: Mapping[str, str] = {}
     options: Sequence[str] = ()
@@ -77,7 +79,14 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.name or ("sh" if "=" in program else program)
 
 
-def with_defaults(spec: JobSpec, profile: Profile) -> JobSpec:
+def with_defaults(spec: JobSpec, profile: Profile, settings: Settings) -> JobSpec:
+    flags = [
+        f"--visible={settings.visible or 'all'}",
+        *(f"--machine={n}" for n in settings.machines),
+    ]
+    flags += [f"--sysfs={settings.sysfs}"] * (
+        settings.sysfs != "/sys" and profile.engine in BATCH_ENGINES
+    )
     request = spec.request
     wishes: dict[str, Any] = {"cpus": profile.cpus, "host_memory": profile.host_memory}
     if not (request.gpu_ids or request.gpu_memory or spec.ranks):
@@ -87,6 +96,7 @@ def with_defaults(spec: JobSpec, profile: Profile) -> JobSpec:
     try:
         return replace(
             spec,
+            run_flags=flags,
             request=Request(**asdict(request) | unsaid),
             limit_s=spec.limit_s or parse_limit(profile.time),
             variables={name: str(value) for name, value in profile.env.items()}

@@ -59,7 +59,9 @@ def decode(text: str) -> Record:
     if not (text := text.strip()):
         raise InputError("it is empty")
     if not text.startswith("{"):
-        raise InputError("it is neither a gpurail record nor the output of sacct, PBS or dcgmi")
+        raise InputError(
+            "it is neither a gpurail record nor the output of sacct, PBS, LSF or dcgmi"
+        )
     return load_document(text, Record, FORMAT, VERSION)
 
 
