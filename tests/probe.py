@@ -8,6 +8,7 @@ import time
 KEPT = ("GPURAIL_", "CUDA_", "ROCR_", "HIP_", "UCX_", "NCCL_", "FI_", "OMP_", "MASTER_", "LOCAL_")
 # These hold paths of any length, and srun mixes ranks' lines that are over 1,024 bytes.
 LONG = ("PARENT", "HOME", "SITE_CONFIG", "SITE_LEDGER", "SNAPSHOT", "SPOOL", "SYSFS", "SAMPLES")
+LONG += ("TICKET", "SUBMISSION", "QUEUE_FOLDER")
 facts = {
     name: value
     for name, value in os.environ.items()

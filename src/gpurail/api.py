@@ -267,7 +267,7 @@ def submit(
         options=tuple(texts(options)),
         bare=bare,
     )
-    profile = engine.choose(on, settings, _log.info)
+    profile = engine.choose(on, settings)
     chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile, settings)
     return chosen.describe(spec, _log.warning) if dry_run else chosen.submit(spec, _log.warning)[0]
 

@@ -134,7 +134,7 @@ def test_killing_broker_and_runner_loses_and_doubles_nothing(node):
         (["submit", "--after=9", "true"], 2, "no job 9"),
         (["submit", "--prefer=model ~ (.*.*.*)*x$", "true"], 2, "takes too long"),
         (["submit", "nosuchprogram"], 127, "not found"),
-        (["logs", "slurm:a:1"], 2, "no id of this machine's queue"),
+        (["logs", "sge:a:1"], 2, "no job's id"),
         (["cancel"], 2, "--all"),
     ],
 )

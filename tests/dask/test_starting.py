@@ -94,7 +94,7 @@ def test_the_fabrics_interface_comes_before_the_route():
     ("banner", "words"),
     [
         ("HYDRA build details:", "-hosts a,b -ppn 1"),
-        ("mpiexec (OpenRTE) 4.1.4", "--host a,b --bind-to none"),
+        ("mpiexec (OpenRTE) 4.1.4", "--host a:1,b:1 --bind-to none"),
         ("mpiexec version 1.3.4", "--hosts a,b --ppn 1 --cpu-bind none"),
     ],
 )

@@ -24,6 +24,7 @@ from gpurail.launch.run import run, warnings
 from gpurail.launch.situation import survey
 from gpurail.topology.pairing import Topology
 
+SUBMISSION = "GPURAIL_SUBMISSION"
 OWN_FAILURE = 125
 FREE, DONE = b"f", b"d"
 _SPARE_S = 1.0
@@ -92,6 +93,7 @@ def _run(
 ) -> bool:
     """False if a job from outside the queue has just claimed one of its GPUs."""
     environ, command = submission.environ, list(map(os.fsdecode, submission.commands[grant.index]))
+    environ = environ | {SUBMISSION: grant.folder}
     os.chdir(submission.directory)
     os.umask(submission.umask)
     path, situation = locate(command, environ), survey(submission.settings, environ, topology)

@@ -214,7 +214,11 @@ def _end_orphans(grant: m.Grant, session: int) -> bool:
     left = []
     for pid in (int(name) for name in (os.listdir("/proc") if session else ()) if name.isdigit()):
         with contextlib.suppress(OSError):
-            is_own = procfs.environment(pid).get(JOB_VARIABLE) == job
+            environ = procfs.environment(pid)  # another queue of this user's may have that id too
+            is_own = (environ.get(JOB_VARIABLE), environ.get(keeper.SUBMISSION)) == (
+                job,
+                grant.folder,
+            )
             is_own |= os.getsid(pid) == session and not is_reused
             is_live = procfs.owner(pid) == user_id() and procfs.is_alive(procfs.birth(pid))
             left += [pid] * (is_own and is_live)

@@ -48,12 +48,14 @@ def main(arguments: Sequence[str]) -> int:
         after=[job for each in flags.after for job in each.replace(",", " ").split()],
         **{name: getattr(flags, name) for name in (*as_given, "queue", "qos", "image", "bare")},
     )
-    profile = engine.choose(flags.on, settings, say)
+    profile = engine.choose(flags.on, settings)
     chosen, spec = engine.connect(profile, settings), with_defaults(spec, profile, settings)
     if flags.dry_run:
         emit_bytes([os.fsencode(chosen.describe(spec, say))])
     else:
         emit("".join(f"{job}\n" for job in chosen.submit(spec, say)))
+    if not (flags.on or settings.on or settings.quiet):
+        say(engine.detected(profile))
     return 0
 
 

@@ -32,19 +32,19 @@ class Engine(Protocol):
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]: ...
 
 
-def choose(name: str | None, settings: Settings, say: Say | None = None) -> Profile:
+def choose(name: str | None, settings: Settings) -> Profile:
     """By its name, by the setting `on`, or by what this machine has."""
-    if name := name or settings.on:
-        return profiles.load(name)
-    found = profiles.detect(settings)
-    if say and not settings.quiet:
-        what = (
-            "this machine's own queue"
-            if found == "local"
-            else f"{profiles.TITLES[found]}, which this machine has"
-        )
-        say(f"using {what} (--on {found})")
-    return profiles.load(found)
+    return profiles.load(name or settings.on or profiles.detect(settings))
+
+
+def detected(profile: Profile) -> str:
+    name = profile.engine
+    what = (
+        "this machine's own queue"
+        if name == "local"
+        else f"{profiles.TITLES[name]}, which this machine has"
+    )
+    return f"using {what} (--on {name})"
 
 
 def connect(profile: Profile, settings: Settings) -> Engine:
