@@ -11,6 +11,7 @@ from gpurail.base.config import Bind, Visible, load_settings
 from gpurail.base.errors import CommandError, GpurailError, InputError, PlacementError, shell_status
 from gpurail.base.progress import Progress
 from gpurail.broker.messages import Listed as QueuedJob
+from gpurail.checks import cluster
 from gpurail.checks.doctor import Diagnosis, diagnose
 from gpurail.checks.finding import Subject
 from gpurail.launch import in_process
@@ -99,9 +100,13 @@ def topo(machine: _Machine | None = None, *, sysfs: _Path | None = None) -> Topo
     return read_topology(settings, thorough=True)
 
 
-def doctor(*scripts: _Path, machine: _Machine | None = None) -> Diagnosis:
-    """What is wrong with the machine, its software, and these job scripts."""
+def doctor(*scripts: _Path, machine: _Machine | None = None, on: str | None = None) -> Diagnosis:
+    """What is wrong with the machine, its software and these job scripts, or with a cluster."""
     settings = load_settings(machine=_names(machine))
+    if on and (scripts or machine):
+        raise InputError("`on` checks a cluster alone. Leave out the scripts and the machine.")
+    if on:
+        return cluster.diagnose(engine.choose(on, settings), settings.scheduler_seconds)
     subject = Subject(read_topology(settings, thorough=True), os.environ, settings.sysfs)
     return diagnose(subject, [os.fspath(script) for script in scripts])
 

@@ -60,6 +60,13 @@ class Site:
     def kubectl(self, *arguments, **options):
         return self.run("kubectl", *arguments, **options).stdout
 
+    def clear(self):
+        """Of Kubernetes, all but the real node."""
+        kinds = "jobs,pods,resourceclaimtemplates,deviceclasses,resourceslices"
+        self.kubectl("delete", kinds, "--all", "--force", "--wait=false")
+        self.kubectl("delete", "nodes", "-l", "pool=fake")
+        helpers.eventually(lambda: not self.items("resourceclaims"))
+
     def items(self, kind, *arguments):
         return json.loads(self.kubectl("get", kind, *arguments, "-o", "json"))["items"]
 
@@ -166,14 +173,18 @@ def kubernetes(libraries, folder, node=None, kubelet="n1"):
             server.wait()
 
 
-def with_gpurail(node):
-    """Options that give the image this installation, and the stand-in machine."""
+def installation(node):
+    """The volumes, mounts and variables that give the image this gpurail, and that machine."""
     roots = {"/usr", "/lib", "/lib64", sys.base_prefix, sys.prefix, str(HERE.parents[1])}
     roots |= {node.variables["LD_LIBRARY_PATH"], str(node.tree.root.parent)}
     paths = sorted(filter(os.path.exists, roots))
     volumes = [{"name": f"v{n}", "hostPath": {"path": path}} for n, path in enumerate(paths)]
     mounts = [{"name": f"v{n}", "mountPath": path} for n, path in enumerate(paths)]
-    variables = node.variables | {"PATH": f"{helpers.BIN}:/bin"}
+    return volumes, mounts, node.variables | {"PATH": f"{helpers.BIN}:/bin"}
+
+
+def with_gpurail(node):
+    volumes, mounts, variables = installation(node)
     return (
         *(f"--env={name}={value}" for name, value in variables.items()),
         f"--option=pod.volumes={json.dumps(volumes)}",

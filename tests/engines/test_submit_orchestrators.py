@@ -40,10 +40,7 @@ def fleet(kubernetes):
     ]
     kubernetes.apply(*nodes)
     yield kubernetes
-    kubernetes.kubectl(
-        "delete", "jobs,pods,deviceclasses,resourceslices", "--all", "--force", "--wait=false"
-    )
-    kubernetes.kubectl("delete", "nodes", "-l", "pool=fake")
+    kubernetes.clear()
 
 
 def placed(site, *flags, count=1):

@@ -95,3 +95,20 @@ _TO_CARD = ("00:00.0", "01:00.0", "02:00.0", "03:00.0")
 
 def _way(domain, *hops):
     return [f"{domain}:{hop}" for hop in hops]
+
+
+def numa_only(node):
+    """Four GPUs and eight NICs, each on a host bridge of its own, as on a Vera Rubin tray."""
+    for numa in range(2):
+        node.tree.add_node(numa, range(88 * numa, 88 * numa + 88))
+    for number in range(8):
+        node.tree.add_nic(
+            f"mlx5_{number}",
+            _way(f"{number + 16:04x}", "00:00.0", "01:00.0"),
+            number // 4,
+            gbps=800,
+        )
+    for number in range(4):
+        node.tree.add_gpu(way := _way(f"{number:04x}", "00:00.0", "01:00.0"), number // 2)
+        node.driver.add_gpu(way[-1])
+    return node

@@ -68,11 +68,16 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
 def diagnose(subject: Subject, script_paths: Sequence[str] = ()) -> Diagnosis:
     findings = [each for path in script_paths for each in scripts.check_file(path)]
     findings += examine(subject, CHECKS)
+    return conclude(
+        subject.machine.name, findings, [*CHECKS, *(scripts.CHECKS if script_paths else ())]
+    )
+
+
+def conclude(machine: str, findings: list[Finding], names: Sequence[str]) -> Diagnosis:
     findings.sort(key=lambda each: (_ORDER.index(each.severity), not each.ran))
     noted = {each.check for each in findings if each.severity != "info" or not each.ran}
-    names = [*CHECKS, *(scripts.CHECKS if script_paths else ())]
     return Diagnosis(
-        machine=subject.machine.name,
+        machine=machine,
         findings=tuple(findings),
         passed=tuple(name for name in names if name not in noted),
     )

@@ -7,6 +7,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from gpurail.base.config import load_settings
+from gpurail.base.errors import InputError
 from gpurail.base.text import plural
 from gpurail.checks.doctor import Diagnosis, diagnose
 from gpurail.checks.finding import Subject
@@ -18,6 +19,7 @@ from gpurail.topology.load import read_topology
 _EXAMPLES = """\
   gpurail doctor
   gpurail doctor job.sh
+  gpurail doctor --on kubernetes
   nvidia-smi topo -m | gpurail doctor --machine -"""
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold"}
 
@@ -31,13 +33,24 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "scripts", nargs="*", metavar="SCRIPT", help="job scripts, read and never run"
     )
+    parser.add_argument(
+        "--on", metavar="ENGINE", help="kubernetes, or such a profile: check that cluster"
+    )
     parser.add_machine()
     parser.add_format()
     parser.add_output()
     flags = parser.read(arguments)
     settings = load_settings(machine=flags.machine, sysfs=flags.sysfs)
-    topology = read_topology(settings, thorough=True)
-    diagnosis = diagnose(Subject(topology, os.environ, settings.sysfs), flags.scripts)
+    if flags.on:
+        from gpurail.checks import cluster
+        from gpurail.schedulers import profiles
+
+        if flags.scripts or flags.machine:
+            raise InputError("--on checks a cluster alone. Leave out the scripts and --machine.")
+        diagnosis = cluster.diagnose(profiles.load(flags.on), settings.scheduler_seconds)
+    else:
+        topology = read_topology(settings, thorough=True)
+        diagnosis = diagnose(Subject(topology, os.environ, settings.sysfs), flags.scripts)
     if flags.format == "json":
         emit_json(diagnosis, flags.output)
     else:

@@ -221,7 +221,7 @@ def _orders(
         gpus = situation.gpus(dry_plan(situation, options.request).placement.gpus)
         transport.check_machine(options.transport, machine, gpus)
     transport.check_build(options.transport)
-    fabric = [n for n in topology.nics if n.name in topology.compute_nics and machine.is_live]
+    fabric = topology.fabric if machine.is_live else []
     others = [node for number, node in enumerate(reach.gpus) if number != reach.home]
     others += [client] if client and client != situation.node else []
     address = network.for_scheduler(options.interface, fabric, situation.settings.sysfs, others)

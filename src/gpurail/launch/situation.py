@@ -23,6 +23,9 @@ from gpurail.topology.load import read_topology
 from gpurail.topology.machine import Gpu, Machine
 from gpurail.topology.pairing import Topology
 
+# Before a variable's name: the value that Nomad's plugin gave a whole task, and no user's wish.
+DEFAULT = "GPURAIL_DEFAULT_"
+
 
 class Situation(msgspec.Struct, frozen=True, kw_only=True):
     """`environ` holds the user's and the launcher's variables, without a parent gpurail's."""
@@ -57,6 +60,7 @@ def survey(
     parent, environ = inherit(variables, engine, node)
     seat = launchers.detect(environ, parent.launchers)
     _undo_launcher(environ, seat, engine, machine)
+    _undo_defaults(environ)
     gpus, limited_by = _usable(machine, environ, engine, parent)
     share = private_share(seat, len(gpus), environ)
     if not machine.is_live and seat.size and (share or not gpus):
@@ -106,6 +110,12 @@ def _undo_launcher(
                 for name in VISIBILITY_VARIABLES:
                     environ.pop(name, None)
                 environ |= {name: helper[name] for name in VISIBILITY_VARIABLES if name in helper}
+
+
+def _undo_defaults(environ: dict[str, str]) -> None:
+    for name in [each.removeprefix(DEFAULT) for each in environ if each.startswith(DEFAULT)]:
+        if environ.get(name) == environ.pop(DEFAULT + name):
+            del environ[name]
 
 
 def _usable(

@@ -111,7 +111,7 @@ def _bind(
         warnings.append("CUDA gives a process one MIG instance only: start a rank for each")
     numa = None
     if style.bind == "all":
-        tuning = variables.network(nics, topology)
+        tuning = variables.network(nics, topology.fabric)
         if cpus and (len(shares) > 1 or style.has_siblings or style.cpus):
             tuning[variables.THREADS] = str(sum(bool(core & cpus) for core in machine.cores) or 1)
         environment |= {name: value for name, value in tuning.items() if name not in style.settings}

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 from gpurail.topology.machine import Gpu, Machine, Nic
-from gpurail.topology.pairing import Topology
 
 Variables = dict[str, str | None]  # None removes one
 
@@ -27,10 +26,9 @@ def visibility(gpus: Sequence[Gpu], machine: Machine, *, uuids: bool) -> Variabl
     return variables
 
 
-def network(nics: Sequence[Nic], topology: Topology) -> Variables:
-    """`nics` are the rank's own, and empty where the pairing is unknown."""
+def network(nics: Sequence[Nic], fabric: Sequence[Nic]) -> Variables:
+    """`nics` are the rank's own, and empty where the pairing is unknown. `fabric` are the job's."""
     variables: Variables = {}
-    fabric = [nic for nic in topology.nics if nic.name in topology.compute_nics]
     # NCCL pairs GPUs and NICs by itself, but only if every rank offers it the same list.
     if verbs := [nic.name for nic in fabric if nic.is_verbs and nic.is_named]:
         variables["NCCL_IB_HCA"] = "=" + ",".join(verbs)

@@ -14,7 +14,7 @@ from gpurail.plugins.wire import Fields
 
 COOKIE = "NOMAD_PLUGIN_MAGIC_COOKIE"
 _DEVICE_PLUGIN = 3
-_LEAST_INTERVAL_S = 1.0
+_LEAST_INTERVAL_S = 5.0  # Nomad asks for one second, and a driver's answers are not free
 _SCHEMA = wire.Schema(
     Info="type:int32 plugin_api_versions:[string] plugin_version name",
     Groups="groups:[Group]",

@@ -61,6 +61,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     address: str | None = None
     namespace: str | None = None
     claims: bool | None = None
+    pairs: Literal["any", "certain", "none"] | None = None
+    nic_class: str | None = None
+    nics_per_gpu: Annotated[int, msgspec.Meta(ge=1, le=15)] | None = None
     queueing: Literal["kueue", "kai"] | None = None
     driver: Literal["docker", "podman", "raw_exec", "exec"] | None = None
 

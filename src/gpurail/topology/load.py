@@ -20,6 +20,10 @@ def read_topology(settings: Settings, *, thorough: bool = False) -> Topology:
         from gpurail.topology.site import with_overrides
 
         machine = with_overrides(machine, settings.pairing)
+    if any(name.startswith("GPURAIL_LINK_") for name in os.environ):
+        from gpurail.topology.granted import with_granted_pairs
+
+        machine = with_granted_pairs(machine, os.environ, settings.sysfs)
     return pair(machine)
 
 

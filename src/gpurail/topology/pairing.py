@@ -53,6 +53,10 @@ class Topology(msgspec.Struct, frozen=True):
     def nics(self) -> tuple[Nic, ...]:
         return self.machine.nics
 
+    @property
+    def fabric(self) -> list[Nic]:
+        return [nic for nic in self.nics if nic.name in self.compute_nics]
+
     def rail_of(self, gpu: Gpu) -> Rail | None:
         """A partition shares its GPU's rail. A display GPU beside compute GPUs has none."""
         return next((rail for rail in self.rails if rail.gpu == (gpu.parent or gpu.id)), None)

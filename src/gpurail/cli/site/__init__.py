@@ -12,6 +12,8 @@ ACTIONS = {
     "pack": "pack the ledger's finished days into Parquet",
     "queue": "set up one queue for all this machine's users, or drain a GPU",
     "metrics": "serve what `gpurail top` shows to Prometheus",
+    "kubernetes": "be a node's link driver, so that pods get GPUs with their own NICs",
+    "nomad": "install a device plugin that offers each rail as one device",
 }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import yaml
 
 from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.yaml_text import as_yaml
 from gpurail.schedulers import container
 from gpurail.schedulers.adapter import Cursor, Seen
 from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError
@@ -47,7 +48,7 @@ class Kubernetes:
     def write(self, order: Order, after: Sequence[str], token: str) -> str:
         container.refuse_dependencies(order, after)
         namespace = self.site().cluster if self._seen else self._profile.namespace
-        return manifest.as_yaml(manifest.build(order, token, namespace, self._seen or Survey()))
+        return as_yaml(manifest.build(order, token, namespace, self._seen or Survey()))
 
     def send(self, text: str, order: Order, ticket: Ticket) -> str:
         """The Job comes last, so that its pods find the rest, which it then owns."""

@@ -9,8 +9,8 @@ from gpurail.placement.constraints import Constraint
 from gpurail.schedulers import models
 from gpurail.schedulers.kubernetes.client import Json
 from gpurail.schedulers.order import Order
+from gpurail.topology.writers.dra import GPU_DRIVERS
 
-DRIVERS = {"nvidia": "gpu.nvidia.com", "amd": "gpu.amd.com"}  # also their classes' names
 MOST_DEVICES = 32
 _VERSIONS = {"compute_capability": "cudaComputeCapability", "driver": "driverVersion"}
 
@@ -26,7 +26,7 @@ def devices(order: Order, vendor: str) -> Json:
 
 
 def gpu_request(order: Order, vendor: str) -> Json:
-    driver = DRIVERS[vendor]
+    driver = GPU_DRIVERS[vendor]
     rules = {rule: text for rule in order.requirements if (text := _expression(rule, driver))}
     order.unsettled = [rule for rule in order.unsettled if rule not in rules]
     selectors = [{"cel": {"expression": text}} for text in rules.values()]
@@ -51,7 +51,7 @@ def _expression(rule: Constraint, driver: str) -> str | None:
             if size % (1 << bits) == 0
         )
         return f'device.capacity["{driver}"].memory.compareTo(quantity("{amount}")) {sign} 0'
-    if rule.attribute in _VERSIONS and driver == DRIVERS["nvidia"]:
+    if rule.attribute in _VERSIONS and driver == GPU_DRIVERS["nvidia"]:
         sign, version = models.version_bound(rule)
         return f'{attributes}.{_VERSIONS[rule.attribute]}.compareTo(semver("{version}")) {sign} 0'
     return None

@@ -1,5 +1,6 @@
 """The API server, reached as kubectl would reach it."""
 
+import os
 import ssl
 import subprocess
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerEr
 Json = dict[str, Any]
 
 DRA = "/apis/resource.k8s.io/v1"
-_PAGE = 500
+_PAGE, _WATCH_S = 500, 600
 _BUSY = (429, 500, 502, 503, 504)
 
 
@@ -39,7 +40,7 @@ class Client:
             (ConfigError, OSError, subprocess.SubprocessError),
         )
         try:
-            if not (config := KubeConfig.from_env().get(context)):
+            if not (config := _configuration(KubeConfig, context)):
                 raise ConfigError("it has no current context")
             how = client_adapter.ConnectionParams(
                 timeout=httpx2.Timeout(seconds, connect=min(seconds, 10))
@@ -69,6 +70,16 @@ class Client:
             if error.status == 410:  # the server no longer has the list that it began
                 raise OutageError(str(error)) from None
             raise
+
+    def watch(self, path: str, **query: str) -> Iterator[str]:
+        """A line for each change, until the server ends it."""
+        query |= {"watch": "true", "timeoutSeconds": str(_WATCH_S)}
+        patience = self._http_errors.Timeout(10, read=_WATCH_S + 30)
+        try:
+            with self._http.stream("GET", path, params=query, timeout=patience) as reply:
+                yield from reply.iter_lines() if reply.is_success else ()
+        except (self._http_errors.HTTPError, *self._config_errors) as error:
+            raise OutageError(f"Kubernetes has ended a watch: {error}") from None
 
     def send(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
         return _decoded(self.request(method, path, body, **query))
@@ -112,6 +123,15 @@ class Client:
             if not (token := page.get("metadata", {}).get("continue")):
                 return
             more = {"continue": token}
+
+
+def _configuration(reader: Any, context: str | None) -> Any:
+    """As for kubectl, KUBECONFIG may list several files, and comes before a pod's own account."""
+    if not (paths := list(filter(None, os.environ.get("KUBECONFIG", "").split(os.pathsep)))):
+        return reader.from_env().get(context)
+    files = [reader.from_file(path) for path in list(filter(os.path.exists, paths)) or paths]
+    context = context or next(filter(None, (each.current_context for each in files)), None)
+    return next((each for each in files if context in each.contexts), files[0]).get(context)
 
 
 def _decoded(data: bytes) -> Json:

@@ -2,9 +2,6 @@
 
 import math
 import re
-from collections.abc import Sequence
-
-import yaml
 
 from gpurail.base.errors import InputError
 from gpurail.base.host import user_name
@@ -12,10 +9,11 @@ from gpurail.base.text import storable
 from gpurail.base.units import MIB
 from gpurail.launch import launchers
 from gpurail.schedulers import container
-from gpurail.schedulers.kubernetes import affinity, claims
+from gpurail.schedulers.kubernetes import affinity, claims, pairs
 from gpurail.schedulers.kubernetes.client import Json
 from gpurail.schedulers.kubernetes.survey import Survey, count_of
 from gpurail.schedulers.order import Order
+from gpurail.topology.writers import dra, dra_claim
 
 TOKEN, USER, NAME = "gpurail/ticket", "gpurail/user", "gpurail/name"
 CONTAINER = "job"
@@ -48,13 +46,13 @@ def build(order: Order, token: str, namespace: str | None, seen: Survey) -> list
     }
     job["metadata"]["annotations"] = {NAME: storable(order.name)[:200]}
     objects, queueing = [], _queue(order, seen, job, template)
-    if claim := _gpus(order, seen, queueing, template):
-        objects.append(
-            head("resource.k8s.io/v1", "ResourceClaimTemplate")
-            | {"spec": {"spec": {"devices": claim}}}
-        )
-        pod["resourceClaims"] = [{"name": "gpus", "resourceClaimTemplateName": name}]
-        box["resources"]["claims"] = [{"name": "gpus"}]
+    for number, claim in enumerate(_gpus(order, seen, queueing, template)):
+        ending = f"-{number}" * bool(number)
+        objects.append(dra_claim.template(name, claim) | head(dra.API, "ResourceClaimTemplate"))
+        objects[-1]["metadata"]["name"] += ending
+        used = {"name": f"gpus{ending}", "resourceClaimTemplateName": name + ending}
+        pod.setdefault("resourceClaims", []).append(used)
+        box["resources"].setdefault("claims", []).append({"name": used["name"]})
     variables = {"GPURAIL_KUBERNETES_JOB": f"{namespace or ''}/{name}"}
     if spec.nodes > 1:
         service = {
@@ -90,25 +88,6 @@ def build(order: Order, token: str, namespace: str | None, seen: Survey) -> list
     return [*objects, job]
 
 
-def as_yaml(objects: Sequence[Json]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=200)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Scripts stand as blocks. Go's reader takes more words for numbers and switches than ours."""
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_word = re.fullmatch(r"(?![yYnN]$)(-*[A-Za-z]|/)[ -~]*", text)
-        style = "|" if "\n" in text else None if is_word else '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
 def _resources(order: Order) -> Json:
     memory = {"memory": f"{math.ceil(order.memory_bytes / MIB)}Mi"} if order.memory_bytes else {}
     requests = ({"cpu": str(order.cpus)} if order.cpus else {}) | memory
@@ -141,20 +120,23 @@ def _queue(order: Order, seen: Survey, job: Json, template: Json) -> str | None:
     return kind if is_part else None
 
 
-def _gpus(order: Order, seen: Survey, sharing: str | None, template: Json) -> Json | None:
-    """Gives a claim's devices, or else asks for the device plugin's resource."""
+def _gpus(order: Order, seen: Survey, sharing: str | None, template: Json) -> list[Json]:
+    """Gives each claim's devices, or else asks for the device plugin's resource."""
     profile, pod = order.profile, template["spec"]
     present = (
-        v for v, r in _RESOURCES.items() if seen.offering(r) or seen.has_class(claims.DRIVERS[v])
+        v for v, r in _RESOURCES.items() if seen.offering(r) or seen.has_class(dra.GPU_DRIVERS[v])
     )
     vendor = order.settle_vendor(next(present, "nvidia"))
     resource = profile.gpu_resource or _RESOURCES[vendor]
     pod["tolerations"] = [{"key": _RESOURCES[vendor], "operator": "Exists", "effect": "NoSchedule"}]
     is_claimed = (
-        seen.has_class(claims.DRIVERS[vendor]) if profile.claims is None else profile.claims
+        seen.has_class(dra.GPU_DRIVERS[vendor]) if profile.claims is None else profile.claims
     )
-    if is_claimed and sharing != "kai":
-        return claims.devices(order, vendor)
+    if sharing != "kai":
+        if pairs.are_wanted(order, seen) and (paired := pairs.devices(order, vendor, seen)):
+            return paired
+        if is_claimed:
+            return [claims.devices(order, vendor)]
     nodes = seen.offering(resource)
     if found := affinity.node_affinity(order, vendor, nodes):
         pod["affinity"] = {"nodeAffinity": found}
@@ -162,13 +144,13 @@ def _gpus(order: Order, seen: Survey, sharing: str | None, template: Json) -> Js
         size = str(math.ceil((order.part_bytes or 0) / MIB))
         part = {"gpu-fraction": f"{order.fraction:g}"} if order.fraction else {"gpu-memory": size}
         template["metadata"]["annotations"] = part
-        return None
+        return []
     pod["containers"][0]["resources"].setdefault("limits", {})[resource] = order.gpus
     if seen.nodes is not None and all(count_of(node, resource) < order.gpus for node in nodes):
         order.notes.append(
             f"warning: no node has {order.gpus} of {resource} now, so it waits for one to join"
         )
-    return None
+    return []
 
 
 def _command(order: Order, token: str, own: dict[str, str], box: Json) -> None:

@@ -4,6 +4,7 @@ import contextlib
 from typing import NamedTuple
 
 from gpurail.schedulers.kubernetes.client import DRA, Client, Json, RefusedError
+from gpurail.topology.writers import dra
 
 QUEUES = {"kueue": "kueue.x-k8s.io", "kai": "scheduling.run.ai"}
 
@@ -14,6 +15,14 @@ class Survey(NamedTuple):
     nodes: list[Json] | None = None
     classes: list[Json] | None = None
     queues: list[str] | None = None
+    slices: list[Json] | None = None
+
+    def devices(self, driver: str) -> list[Json]:
+        """The attributes of each."""
+        specs = (each["spec"] for each in self.slices or () if each["spec"]["driver"] == driver)
+        return [
+            dra.attributes_of(each, driver) for spec in specs for each in spec.get("devices") or ()
+        ]
 
     def has_class(self, name: str) -> bool:
         return any(each["metadata"]["name"] == name for each in self.classes or ())
@@ -27,7 +36,8 @@ def count_of(node: Json, resource: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def survey(client: Client) -> Survey:
+def survey(client: Client, *, slices: bool = False) -> Survey:
+    """Slices are many, so they are read only on demand, or where there are links."""
     found = Survey()
     with contextlib.suppress(RefusedError):
         found = found._replace(nodes=client.items("/api/v1/nodes"))
@@ -36,4 +46,7 @@ def survey(client: Client) -> Survey:
     with contextlib.suppress(RefusedError):
         groups = {each["name"] for each in (client.get("/apis") or {}).get("groups", ())}
         found = found._replace(queues=[name for name, api in QUEUES.items() if api in groups])
+    with contextlib.suppress(RefusedError):
+        if slices or found.has_class(dra.CLASS):
+            found = found._replace(slices=client.items(f"{DRA}/resourceslices"))
     return found

@@ -8,6 +8,7 @@ from gpurail.schedulers import models
 from gpurail.schedulers.container import Json
 from gpurail.schedulers.order import Order
 
+RAIL = "gpurail/rail"
 _ORDERS = ("<", "<=", ">", ">=")
 
 
@@ -15,10 +16,18 @@ def device(order: Order, groups: Sequence[Json] | None) -> Json:
     """`groups` are the nodes' own, where this user may see them."""
     if order.fraction:
         raise order.refuse("a fraction of a GPU", "Ask for --gpus 1")
-    gpus = [each for each in groups or () if each["Type"] == "gpu"]
-    vendor = order.settle_vendor(gpus[0]["Vendor"] if gpus else "nvidia")
-    gpus = [each for each in gpus if each["Vendor"] == vendor]
-    name = order.profile.gpu_resource or f"{vendor}/gpu"
+    profile, rails = order.profile, [each for each in groups or () if each["Vendor"] == "gpurail"]
+    has_rails = (
+        profile.pairs != "none" if profile.pairs else bool(rails) and not profile.gpu_resource
+    )
+    gpus = rails if has_rails else [each for each in groups or () if each["Type"] == "gpu"]
+    name = RAIL
+    if not has_rails:
+        vendor = order.settle_vendor(gpus[0]["Vendor"] if gpus else "nvidia")
+        gpus, name = (
+            [g for g in gpus if g["Vendor"] == vendor],
+            profile.gpu_resource or f"{vendor}/gpu",
+        )
     if (
         groups is not None
         and not order.profile.gpu_resource
@@ -27,7 +36,7 @@ def device(order: Order, groups: Sequence[Json] | None) -> Json:
         order.notes.append(
             f"warning: no node has {order.gpus} of {name} now, so it waits for one to join"
         )
-    rules = {rule: found for rule in order.requirements if (found := _condition(rule))}
+    rules = {rule: found for rule in order.requirements if (found := _condition(rule, has_rails))}
     order.unsettled = [rule for rule in order.unsettled if rule not in rules]
     constraints, offers = (
         list(rules.values()),
@@ -41,15 +50,19 @@ def device(order: Order, groups: Sequence[Json] | None) -> Json:
             name += f"/{names[0]}"
         elif names:
             constraints.append(_block("${device.model}", "set_contains_any", ",".join(names)))
-    liked = {rule: found for rule in order.preferences if (found := _condition(rule))}
+    if profile.pairs == "certain":
+        constraints.append(_block("${device.attr.guessed}", "=", "false"))
+    liked = {rule: found for rule in order.preferences if (found := _condition(rule, has_rails))}
     order.preferences = [rule for rule in order.preferences if rule not in liked]
     affinities = [found | {"Weight": rule.weight} for rule, found in liked.items()]
     parts = {"Constraints": constraints, "Affinities": affinities}
     return {"Name": name, "Count": order.gpus} | {key: each for key, each in parts.items() if each}
 
 
-def _condition(rule: Constraint) -> Json | None:
-    """By the attributes of NVIDIA's plugin."""
+def _condition(rule: Constraint, has_rails: bool) -> Json | None:
+    """By the attributes of NVIDIA's plugin, to which gpurail's adds."""
+    if has_rails and rule.attribute == "vendor" and rule.operator != "~" and len(rule.values) == 1:
+        return _block("${device.attr.gpu_vendor}", rule.operator, rule.values[0][0])
     if pattern := models.pattern(rule):
         return _block("${device.model}", "regexp", pattern)
     if rule.operator not in _ORDERS:
@@ -58,9 +71,13 @@ def _condition(rule: Constraint) -> Json | None:
         return _block("${device.attr.memory}", rule.operator, f"{rule.values[0] / MIB:.12g} MiB")
     if rule.attribute == "power_limit":
         return _block("${device.attr.power}", rule.operator, f"{rule.values[0]:g} W")
-    if rule.attribute == "driver":
-        sign, version = models.version_bound(rule)
-        return _block("${device.attr.driver_version}", "version", f"{sign} {version}")
+    if has_rails and rule.attribute == "nic_speed":
+        return _block(
+            "${device.attr.nic_speed}", rule.operator, f"{rule.values[0] * 125:.12g} MB/s"
+        )
+    if rule.attribute == "driver" or (has_rails and rule.attribute == "compute_capability"):
+        name = "driver_version" if rule.attribute == "driver" else rule.attribute
+        return _block(f"${{device.attr.{name}}}", "version", " ".join(models.version_bound(rule)))
     return None
 
 

@@ -1,0 +1,95 @@
+{{- $name := printf "%s-links" .Release.Name }}
+{{- if .Values.config }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+data:
+  config.toml: {{ .Values.config | quote }}
+---
+{{- end }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpurail, app.kubernetes.io/instance: {{ .Release.Name | quote }}}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gpurail, app.kubernetes.io/instance: {{ .Release.Name | quote }}}
+      annotations: {gpurail/config: {{ .Values.config | sha256sum | quote }}}
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      hostNetwork: {{ .Values.hostNetwork }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+      - name: agent
+        image: {{ required "Set image to one that you built from gpurail's Dockerfile." .Values.image | quote }}
+        imagePullPolicy: {{ .Values.imagePullPolicy }}
+        command: [gpurail, site, kubernetes]
+        args:
+        - --kubelet-dir={{ .Values.kubeletDir }}
+        - --cdi-dir=/host/cdi
+        - --sysfs=/host/sys
+        - --health-dir=/health
+        env:
+        - name: NODE_NAME
+          valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+        {{- range .Values.env }}
+        - {{ toJson . }}
+        {{- end }}
+        # Root owns kubelet's folders and the cards' VPD, which tells Data Direct. That needs no capability.
+        securityContext:
+          runAsUser: 0
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities: {drop: [ALL]}
+          seccompProfile: {type: RuntimeDefault}
+        resources: {{ toJson .Values.resources }}
+        # By files, so that nothing listens on the network.
+        livenessProbe:
+          exec: {command: [sh, -c, "find /health/alive -mmin -3 | grep -q ."]}
+          initialDelaySeconds: 60
+          periodSeconds: 60
+          timeoutSeconds: 10
+        readinessProbe:
+          exec: {command: [test, -e, /health/ready]}
+          periodSeconds: 15
+          timeoutSeconds: 10
+        volumeMounts:
+        # Kubelet is told this path, so it must be the same inside.
+        - {name: plugin, mountPath: {{ printf "%s/plugins/link.gpurail" .Values.kubeletDir | quote }}}
+        - {name: registry, mountPath: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
+        - {name: cdi, mountPath: /host/cdi}
+        - {name: sysfs, mountPath: /host/sys, readOnly: true}
+        - {name: health, mountPath: /health}
+        {{- if .Values.config }}
+        - {name: config, mountPath: /etc/gpurail, readOnly: true}
+        {{- end }}
+        {{- range .Values.volumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+      volumes:
+      - name: plugin
+        hostPath: {path: {{ printf "%s/plugins/link.gpurail" .Values.kubeletDir | quote }}, type: DirectoryOrCreate}
+      - name: registry
+        hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}, type: Directory}
+      - name: cdi
+        hostPath: {path: {{ .Values.cdiDir | quote }}, type: DirectoryOrCreate}
+      - name: sysfs
+        hostPath: {path: {{ .Values.sysfs | quote }}, type: Directory}
+      - name: health
+        emptyDir: {medium: Memory, sizeLimit: 1Mi}
+      {{- if .Values.config }}
+      - name: config
+        configMap: {name: {{ $name }}}
+      {{- end }}
+      {{- range .Values.volumes }}
+      - {{ toJson . }}
+      {{- end }}

@@ -1,0 +1,59 @@
+"""Installing the device plugin: a small program in Nomad's plugin folder."""
+
+import os
+import sys
+
+from gpurail.base.config import Settings
+from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.files import write_atomically
+from gpurail.base.shell import for_sh
+
+USUAL_FOLDER = "/opt/nomad/data/plugins"
+_MARK = b"# Written by `gpurail site nomad`."
+_ADVICE = """\
+Add this to the client's configuration, and restart Nomad:
+  plugin "gpurail" {}
+If NVIDIA's plugin is there too, turn it off, or both would hand out the same GPUs:
+  plugin "nomad-device-nvidia" { config { enabled = false } }
+A task then asks for: device "gpurail/rail" { count = 2 }"""
+
+
+def install(folder: str, settings: Settings) -> list[str]:
+    """Gives what is left to do."""
+    machines = (
+        os.path.abspath(each) if os.path.exists(each) else each for each in settings.machines
+    )
+    words = [sys.executable, "-P", "-m", "gpurail", "site", "nomad", "--serve"]
+    words += [f"--sysfs={os.path.abspath(settings.sysfs)}", *(f"--machine={n}" for n in machines)]
+    text = b"#!/bin/sh\n%s\nexec %s\n" % (_MARK, " ".join(map(for_sh, words)).encode())
+    path = _own_path(folder)
+    try:
+        os.makedirs(folder, exist_ok=True)
+        write_atomically(path, text, 0o755)
+    except OSError as error:
+        raise GpurailError(
+            f"cannot write {path}: {error.strerror}. Run as root, or give another --plugin-dir."
+        ) from None
+    return [f"wrote {path}", *_ADVICE.split("\n")]
+
+
+def remove(folder: str) -> str:
+    try:
+        os.unlink(path := _own_path(folder))
+    except FileNotFoundError:
+        return f"there is no plugin of gpurail's in {folder}"
+    except OSError as error:
+        raise GpurailError(f"cannot remove {path}: {error.strerror}. Run this as root.") from None
+    return f"removed {path}. Take its block out of Nomad's configuration, and restart Nomad"
+
+
+def _own_path(folder: str) -> str:
+    path = os.path.join(os.path.abspath(folder), "gpurail")
+    try:
+        with open(path, "rb") as file:
+            is_own = _MARK in file.read(200)
+    except OSError:
+        return path
+    if not is_own:
+        raise InputError(f"{path} is another program. Move it, or check --plugin-dir.")
+    return path

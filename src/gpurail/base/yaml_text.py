@@ -1,0 +1,25 @@
+"""Manifests as YAML that Kubernetes reads as it was meant."""
+
+import re
+from collections.abc import Iterable
+
+import yaml
+
+
+class _Dumper(yaml.SafeDumper):
+    """Scripts stand as blocks. Go's reader takes more words for numbers and switches than ours."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_word = re.fullmatch(r"(?![yYnN]$)(-*[A-Za-z]|/)[ -~]*", text)
+        style = "|" if "\n" in text else None if is_word else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def as_yaml(documents: Iterable[object]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=200)

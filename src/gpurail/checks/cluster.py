@@ -1,0 +1,189 @@
+"""Checks of a Kubernetes cluster: whether its drivers and links can give a pod its pairs."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpurail.base.errors import GpurailError, InputError
+from gpurail.checks import pending
+from gpurail.checks.doctor import Diagnosis, conclude
+from gpurail.checks.finding import Finding, found, not_run
+from gpurail.checks.pending import Cluster, some
+from gpurail.schedulers.commands import SchedulerError
+from gpurail.schedulers.kubernetes import pairs
+from gpurail.schedulers.kubernetes.client import DRA, Client, Json, RefusedError
+from gpurail.schedulers.kubernetes.survey import survey
+from gpurail.schedulers.profiles import Profile
+from gpurail.topology.writers import dra
+
+_NO_PAIRS = "A claim for pairs stays Pending."
+_CHART = "Install gpurail's chart: helm install gpurail charts/gpurail --set image=IMAGE"
+_UPGRADES = {
+    "gpu.nvidia.com": "Upgrade NVIDIA's DRA driver to 25.12 or later.",
+    "gpu.amd.com": "Upgrade AMD's DRA driver to 1.0 or later.",
+    "dra.net": "Upgrade dranet.",
+    dra.SRIOV: "Upgrade the SR-IOV DRA driver.",
+}
+
+
+def diagnose(profile: Profile, seconds: float) -> Diagnosis:
+    if profile.engine != "kubernetes":
+        raise InputError(
+            f"doctor checks only a Kubernetes cluster. On {profile.engine}, run it in a job."
+        )
+    try:
+        client = Client(profile.context, seconds)
+        if not client.get(DRA):
+            raise GpurailError(f"this Kubernetes has no {dra.API}. Pairs need 1.34 or later.")
+        namespace = profile.namespace or client.namespace
+        claims, sees_all = _listed(client, DRA, "resourceclaims", namespace)
+        pods, _ = _listed(
+            client, "/api/v1", "pods", namespace, fieldSelector="status.phase=Pending"
+        )
+        cluster = Cluster(survey(client, slices=True), claims, pods, sees_all)
+    except SchedulerError as error:
+        raise GpurailError(f"{error}.") from None
+    findings: list[Finding] = []
+    for name, check in CHECKS.items():
+        lack = cluster.seen.classes is None or (
+            cluster.seen.slices is None and name != "device-classes"
+        )
+        results = [_unseen()] if lack else check(cluster)
+        findings += (replace(each, check=name) for each in results)
+    return conclude(f"Kubernetes ({client.context})", findings, list(CHECKS))
+
+
+def _listed(
+    client: Client, api: str, kind: str, namespace: str, **query: str
+) -> tuple[list[Json], bool]:
+    """Of all namespaces, where this user may see them."""
+    with contextlib.suppress(RefusedError):
+        return client.items(f"{api}/{kind}", **query), True
+    return client.items(f"{api}/namespaces/{namespace}/{kind}", **query), False
+
+
+def _unseen() -> Finding:
+    return not_run(
+        "you may not list DeviceClasses and ResourceSlices", "Ask an administrator to run this."
+    )
+
+
+def _classes(cluster: Cluster) -> Iterator[Finding]:
+    seen = cluster.seen
+    if not any(map(seen.has_class, dra.GPU_DRIVERS.values())):
+        yield found(
+            "error",
+            "No GPU driver for DRA is installed.",
+            _NO_PAIRS,
+            "Install NVIDIA's or AMD's DRA driver, with its GPUs turned on.",
+        )
+    if not pairs.nic_class(seen):
+        yield found(
+            "error",
+            "No DeviceClass selects the NICs of dranet or the SR-IOV driver.",
+            _NO_PAIRS,
+            'Install one of them, with a class whose selector is device.driver == "dra.net".',
+        )
+    if not seen.has_class(dra.CLASS):
+        yield found(
+            "error",
+            f"There is no DeviceClass {dra.CLASS}.",
+            "Jobs get GPUs without their NICs.",
+            _CHART,
+        )
+
+
+def _addresses(cluster: Cluster) -> Iterator[Finding]:
+    for driver, fix in _UPGRADES.items():
+        names = {dra.NIC_ADDRESSES.get(driver, dra.GPU_ADDRESS), dra.OLD_AMD_ADDRESS}
+        by_node = cluster.by_node(driver)
+        if old := [
+            node for node, all_ in by_node.items() if not any(names & d.values.keys() for d in all_)
+        ]:
+            message = f"On {some(old)}, {driver} publishes no PCI addresses."
+            yield found("error", message, "No link can be matched to its devices.", fix)
+
+
+def _links(cluster: Cluster) -> Iterator[Finding]:
+    gpus = {
+        node: found
+        for driver in dra.GPU_DRIVERS.values()
+        for node, found in cluster.by_node(driver).items()
+    }
+    links = cluster.by_node(dra.DRIVER)
+    served = {
+        s["spec"].get("nodeName")
+        for s in cluster.seen.slices or ()
+        if s["spec"]["driver"] == dra.DRIVER
+    }
+    if bare := [node for node in gpus if node not in served]:
+        fix = "Check that the agent's pod runs there, and read its log." if served else _CHART
+        yield found(
+            "error",
+            f"No links are published for {some(bare)}.",
+            "Pods that ask for pairs cannot go there.",
+            fix,
+        )
+    alone = [
+        f"{device.values[dra.GPU_ADDRESS]} on {node}"
+        for node in sorted(served & gpus.keys())
+        for device in gpus[node]
+        if device.values.get(dra.GPU_ADDRESS)
+        not in (None, *(each.values.get(dra.GPU_ADDRESS) for each in links.get(node, ())))
+    ]
+    if alone := list(dict.fromkeys(alone)):
+        yield found(
+            "warning",
+            f"No link leads to the GPU at {some(alone)}.",
+            "It stays idle while pods wait for pairs.",
+            "Its NIC is down, or it has none. Run `gpurail doctor` on that node.",
+        )
+    guess = f"{dra.DRIVER}/guessed"
+    if guessed := [
+        node for node, found in links.items() if any(each.values.get(guess) for each in found)
+    ]:
+        yield found(
+            "info",
+            f"On {some(guessed)}, some pairs are guesses.",
+            "A claim that refuses guesses cannot take them.",
+            "Run `gpurail topo --explain` there, and set [pairing] if you know better.",
+        )
+
+
+def _ends(cluster: Cluster) -> Iterator[Finding]:
+    offered: dict[str, set[str | None]] = defaultdict(set)
+    for driver, name in dra.NIC_ADDRESSES.items():
+        for node, devices in cluster.by_node(driver).items():
+            offered[node] |= {each.values.get(name) for each in devices}
+    held = {
+        each.values.get(dra.NIC_ADDRESSES["dra.net"])
+        for devices in cluster.by_node(dra.DRIVER).values()
+        for each in devices
+        if each.is_taken
+    }
+    loose = [
+        f"{address} on {node}"
+        for node, links in cluster.by_node(dra.DRIVER).items()
+        for address in dict.fromkeys(
+            each.values.get(dra.NIC_ADDRESSES["dra.net"]) for each in links
+        )
+        if address not in offered[node] | held
+    ]
+    if loose:
+        yield found(
+            "error",
+            f"No driver offers the NIC at {some(loose)}.",
+            "The pair that it belongs to cannot be claimed.",
+            "Check that the NIC's driver runs there, and that its filter lets this NIC through.",
+        )
+
+
+CHECKS: dict[str, Callable[[Cluster], Iterator[Finding] | Sequence[Finding]]] = {
+    "device-classes": _classes,
+    "driver-addresses": _addresses,
+    "node-links": _links,
+    "link-ends": _ends,
+    "pending-claims": pending.check,
+}

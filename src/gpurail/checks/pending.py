@@ -1,0 +1,209 @@
+"""Why a claim is Pending. The scheduler says only that it cannot allocate all claims."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpurail.base.text import plural
+from gpurail.checks.finding import Finding, Severity, found
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.kubernetes.survey import Survey
+from gpurail.topology.writers import dra
+
+_PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+_MOST_TOLD = 20
+_DRIVER = re.compile(r"""device\.driver\s*==\s*["']([^"']+)""")
+
+
+class Device(NamedTuple):
+    values: Json
+    is_taken: bool
+
+
+class Cause(NamedTuple):
+    severity: Severity
+    why: str
+    fix: str
+
+
+class Cluster:
+    """Unless it `sees_all`, other namespaces may hold devices that seem free."""
+
+    def __init__(
+        self, seen: Survey, claims: Sequence[Json], pods: Sequence[Json], sees_all: bool
+    ) -> None:
+        self.seen, self.claims, self.pods, self.sees_all = seen, claims, pods, sees_all
+        allocations = (each.get("status", {}).get("allocation", {}) for each in claims)
+        results = (r for each in allocations for r in each.get("devices", {}).get("results", ()))
+        self._taken = {(each["driver"], each["pool"], each["device"]) for each in results}
+        self.by_node = functools.cache(self._by_node)
+
+    def driver_of(self, name: str) -> str | None:
+        spec = next(
+            each["spec"] for each in self.seen.classes or () if each["metadata"]["name"] == name
+        )
+        texts = (each.get("cel", {}).get("expression", "") for each in spec.get("selectors", ()))
+        return next((told[1] for text in texts if (told := _DRIVER.search(text))), None)
+
+    def _by_node(self, driver: str) -> dict[str, list[Device]]:
+        devices = defaultdict(list)
+        for spec in (
+            each["spec"] for each in self.seen.slices or () if each["spec"]["driver"] == driver
+        ):
+            for each in spec.get("devices") or ():
+                is_taken = (driver, spec["pool"]["name"], each["name"]) in self._taken
+                devices[spec.get("nodeName", "")].append(
+                    Device(dra.attributes_of(each, driver), is_taken)
+                )
+        return dict(sorted(devices.items()))
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+
+
+def check(cluster: Cluster) -> Iterator[Finding]:
+    claims = {(c["metadata"]["namespace"], c["metadata"]["name"]): c for c in cluster.claims}
+    causes = defaultdict(list)
+    for pod in cluster.pods:
+        place, status = pod["metadata"]["namespace"], pod.get("status", {})
+        named = (*pod["spec"].get("resourceClaims", ()), *status.get("resourceClaimStatuses", ()))
+        own = [
+            claims[key]
+            for each in named
+            if (key := (place, each.get("resourceClaimName"))) in claims
+        ]
+        waiting = [each for each in own if not each.get("status", {}).get("allocation")]
+        if waiting and not pod["spec"].get("nodeName"):
+            said = next(
+                (
+                    c.get("message")
+                    for c in status.get("conditions", ())
+                    if c["type"] == "PodScheduled"
+                ),
+                None,
+            )
+            cause = _cause(cluster, [each["spec"].get("devices", {}) for each in waiting], said)
+            causes[cause].append(f"{place}/{pod['metadata']['name']}")
+    for cause, pods in list(causes.items())[:_MOST_TOLD]:
+        whose = f"pod {pods[0]}" if len(pods) == 1 else f"each of {some(pods)}"
+        message = f"The claim of {whose} is Pending: {cause.why}."
+        cost = "It waits for ever." if cause.severity == "error" else "It waits."
+        yield found(cause.severity, message, cost, cause.fix)
+
+
+def _cause(cluster: Cluster, claims: Sequence[Json], said: str | None) -> Cause:
+    for claim in claims:
+        classes = {
+            r["name"]: r["exactly"]["deviceClassName"]
+            for r in claim.get("requests", ())
+            if "exactly" in r
+        }
+        if absent := next(
+            (each for each in classes.values() if not cluster.seen.has_class(each)), None
+        ):
+            return Cause(
+                "error",
+                f"there is no DeviceClass {absent}",
+                "Install its driver, or name another class.",
+            )
+        drivers = {
+            name: driver for name, each in classes.items() if (driver := cluster.driver_of(each))
+        }
+        if idle := next((each for each in drivers.values() if not cluster.by_node(each)), None):
+            return Cause(
+                "error",
+                f"{idle} offers no device on any node",
+                "Check that this driver's pods run.",
+            )
+        for constraint in claim.get("constraints", ()):
+            matched = {
+                drivers[name] for name in constraint.get("requests") or drivers if name in drivers
+            }
+            if cause := _never_matched(cluster, sorted(matched), constraint.get("matchAttribute")):
+                return cause
+    why = (said or "the scheduler has not looked at it").partition(" preemption:")[0].rstrip(".,")
+    return _short_of_pairs(cluster, claims) or Cause(
+        "warning", why, "Check its selectors, and the pod's other needs."
+    )
+
+
+def _never_matched(cluster: Cluster, drivers: Sequence[str], attribute: str | None) -> Cause | None:
+    if not attribute or not drivers:
+        return None
+    places = [
+        {
+            (node, repr(d.values[attribute]))
+            for node, all_ in cluster.by_node(driver).items()
+            for d in all_
+            if attribute in d.values
+        }
+        for driver in drivers
+    ]
+    if silent := next(
+        (driver for driver, each in zip(drivers, places, strict=True) if not each), None
+    ):
+        return Cause(
+            "error",
+            f"{silent} does not publish {attribute}",
+            "Upgrade that driver, or match on another attribute.",
+        )
+    if set.intersection(*places):
+        return None
+    why = f"on no node do devices of {' and '.join(drivers)} have the same {attribute}"
+    if attribute == _PCIE_ROOT:
+        fix = "With Data Direct they never do. Ask for pairs: gpurail topo --format claim"
+        return Cause("error", why, fix)
+    return Cause("error", why, "Check that all these drivers run on the same nodes.")
+
+
+def _short_of_pairs(cluster: Cluster, claims: Sequence[Json]) -> Cause | None:
+    requests = [
+        r["exactly"] for claim in claims for r in claim.get("requests", ()) if "exactly" in r
+    ]
+    links = [each for each in requests if each["deviceClassName"] == dra.CLASS]
+    wanted, is_strict = sum(each.get("count", 1) for each in links), "guessed" in str(links)
+    if not wanted:
+        return None
+    usable, free = [], []
+    for node, devices in cluster.by_node(dra.DRIVER).items():
+        kept = [
+            each for each in devices if not (is_strict and each.values.get(f"{dra.DRIVER}/guessed"))
+        ]
+        usable.append(len(kept))
+        free.append(sum(_is_free(cluster, node, each) for each in kept))
+    asks = f"it asks for {plural(wanted, 'link')}" + " without guesses" * is_strict
+    if wanted > max(usable):
+        return Cause(
+            "error",
+            f"{asks}, and no node has more than {max(usable)}",
+            "Ask for fewer, or mend the NICs that are down.",
+        )
+    if wanted > max(free):
+        return Cause(
+            "warning",
+            f"{asks}, and no node has more than {max(free)} free",
+            "Wait for other pods to end, or ask for fewer.",
+        )
+    if not cluster.sees_all:
+        return Cause(
+            "warning", "other namespaces may hold the pairs", "Ask an administrator to run this."
+        )
+    return None
+
+
+def _is_free(cluster: Cluster, node: str, link: Device) -> bool:
+    """Other pods may hold one of its ends without the link."""
+
+    def has_free(names: dict[str, str]) -> bool:
+        return any(
+            not each.is_taken and name in each.values and each.values[name] == link.values.get(name)
+            for driver, name in names.items()
+            for each in cluster.by_node(driver).get(node, ())
+        )
+
+    gpus = dict.fromkeys(dra.GPU_DRIVERS.values(), dra.GPU_ADDRESS)
+    has_gpu = has_free(gpus) or has_free({dra.GPU_DRIVERS["amd"]: dra.OLD_AMD_ADDRESS})
+    return not link.is_taken and has_gpu and has_free(dra.NIC_ADDRESSES)

@@ -1,0 +1,44 @@
+"""`gpurail site nomad`."""
+
+from collections.abc import Sequence
+
+import gpurail
+from gpurail.admin import nomad_plugin
+from gpurail.base.config import load_settings
+from gpurail.cli.options import Parser
+from gpurail.cli.output import say
+
+_DESCRIPTION = """\
+Install a Nomad device plugin that offers each rail as one device, so that a task
+gets GPUs with their own NICs."""
+_EXAMPLES = """\
+  sudo gpurail site nomad
+  gpurail site nomad --plugin-dir plugins --machine gb300"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("site nomad", "[options]", _DESCRIPTION, _EXAMPLES)
+    usual = nomad_plugin.USUAL_FOLDER
+    parser.add_argument("--plugin-dir", metavar="DIR", default=usual, help=f"default: {usual}")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--remove", action="store_true", help="take it out again")
+    add("--serve", action="store_true", help="be the plugin, as Nomad has it do")
+    parser.add_machine()
+    flags = parser.read(arguments)
+    if flags.remove:
+        say(nomad_plugin.remove(flags.plugin_dir))
+        return 0
+    from gpurail.plugins import nomad_protocol
+    from gpurail.plugins.nomad_rails import Rails
+
+    settings = load_settings(machine=flags.machine, sysfs=flags.sysfs)
+    rails = Rails(settings)
+    if flags.serve:
+        nomad_protocol.serve("gpurail", gpurail.__version__, rails, 2 * settings.poll_seconds)
+    else:
+        offers = [
+            f"{len(each['devices'])} of gpurail/rail/{each['name']}" for each in rails.groups()
+        ]
+        first, *rest = nomad_plugin.install(flags.plugin_dir, settings)
+        say(f"{first}, which offers {', '.join(offers) or 'nothing, since no GPU is here'}", *rest)
+    return 0

@@ -1,0 +1,139 @@
+"""Kubelet's side of the link driver: registering, and telling a container which pairs it has."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpurail.base.errors import GpurailError
+from gpurail.base.files import to_json, write_atomically
+from gpurail.plugins import wire
+from gpurail.plugins.wire import Fields
+from gpurail.schedulers.kubernetes.client import DRA, Client
+from gpurail.topology import granted
+from gpurail.topology.links import Pair
+from gpurail.topology.writers import dra
+
+_CDI_KIND = f"{dra.DRIVER}/link"
+_SCHEMA = wire.Schema(
+    Info="type name endpoint supported_versions:[string]",
+    Registration="is_registered:bool error",
+    Claims="claims:[Claim]",
+    Claim="namespace uid name",
+    AllPrepared="claims:{Prepared}",
+    Prepared="devices:[Device] error",
+    Device="request_names:[string] pool_name device_name cdi_device_ids:[string]",
+    AllUnprepared="claims:{Empty}",
+)
+
+
+class Plugin:
+    """It holds nothing for a claim, so a restart loses nothing. `heard` gets kubelet's word."""
+
+    def __init__(self, kubelet: str, client: Client, heard: Callable[[str], None]) -> None:
+        self.folder = f"{kubelet}/plugins/{dra.DRIVER}"
+        self._sockets = [
+            f"{self.folder}/dra.sock",
+            f"{kubelet}/plugins_registry/{dra.DRIVER}-reg.sock",
+        ]
+        self._client, self._heard = client, heard
+        self._server: Any = None
+
+    def keep_listening(self) -> None:
+        """A kubelet that restarts finds the socket again, unless someone has cleared its folder."""
+        if self._server and all(map(os.path.exists, self._sockets)):
+            return
+        self.close()
+        for path in self._sockets:
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+            except OSError as error:
+                raise GpurailError(
+                    f"cannot make {error.filename}: {error.strerror}. Run as root, and check "
+                    "--kubelet-dir."
+                ) from None
+        self._server = wire.serve(self._sockets, self._services())
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop(1).wait()
+        for path in self._sockets:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def _services(self) -> list[Any]:
+        info: Fields = {"type": "DRAPlugin", "name": dra.DRIVER, "endpoint": self._sockets[0]}
+        info["supported_versions"] = ["v1.DRAPlugin"]
+
+        def notified(status: Any, _: Any) -> Fields:
+            self._heard("" if status.is_registered else status.error or "it gave no reason")
+            return {}
+
+        def prepare(request: Any, _: Any) -> Fields:
+            return {"claims": {claim.uid: self._prepared(claim) for claim in request.claims}}
+
+        def unprepare(request: Any, _: Any) -> Fields:
+            return {"claims": {claim.uid: {} for claim in request.claims}}
+
+        return [
+            _SCHEMA.service(
+                "pluginregistration.Registration",
+                {
+                    "GetInfo": ("Empty", "Info", lambda *_: info),
+                    "NotifyRegistrationStatus": ("Registration", "Empty", notified),
+                },
+            ),
+            _SCHEMA.service(
+                "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
+                {
+                    "NodePrepareResources": ("Claims", "AllPrepared", prepare),
+                    "NodeUnprepareResources": ("Claims", "AllUnprepared", unprepare),
+                },
+            ),
+        ]
+
+    def _prepared(self, claim: Any) -> Fields:
+        """Kubelet tries again after an error."""
+        try:
+            found = self._client.get(
+                f"{DRA}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
+            )
+        except GpurailError as error:
+            return {"error": str(error)}
+        if not found or found["metadata"]["uid"] != claim.uid:
+            return {"error": f"claim {claim.name} is gone, or has been replaced"}
+        results = (
+            found.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+        )
+        devices = [
+            {
+                "request_names": [each["request"].partition("/")[0]],
+                "pool_name": each["pool"],
+                "device_name": each["device"],
+                "cdi_device_ids": [f"{_CDI_KIND}={each['device']}"],
+            }
+            for each in results
+            if each["driver"] == dra.DRIVER
+        ]
+        return {"devices": devices}
+
+
+def cdi_file(folder: str, pairs: Sequence[Pair]) -> dict[str, bytes]:
+    """A link gives a container one variable, and no file. Those that are down may be in use."""
+    devices = [
+        {"name": dra.link_name(each), "containerEdits": {"env": ["=".join(granted.variable(each))]}}
+        for each in pairs
+    ]
+    spec = {"cdiVersion": "0.5.0", "kind": _CDI_KIND, "devices": devices}
+    return {f"{folder}/{dra.DRIVER}.json": to_json(spec, indent=2)} if devices else {}
+
+
+def write_if_changed(path: str, data: bytes) -> None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read() == data:
+            return
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_atomically(path, data, 0o644)
+    except OSError as error:
+        raise GpurailError(f"cannot write {path}: {error.strerror}.") from None

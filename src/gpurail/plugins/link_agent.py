@@ -1,0 +1,129 @@
+"""`gpurail site kubernetes`: the link driver on one node."""
+
+import contextlib
+import os
+import pathlib
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpurail.base.config import Settings
+from gpurail.base.errors import GpurailError
+from gpurail.base.files import to_json
+from gpurail.base.text import plural
+from gpurail.plugins import kubelet, publisher
+from gpurail.plugins.hardware import Hardware
+from gpurail.schedulers.kubernetes.client import Client
+from gpurail.topology import links
+from gpurail.topology.links import Pair
+from gpurail.topology.writers import dra
+
+_PATIENCE_S, _LONGEST_PAUSE_S, _REGISTERING_S = 20.0, 15.0, 2.0
+
+
+class Places(NamedTuple):
+    """In `health`, `alive` is touched on every round, and `ready` stands while all is well."""
+
+    kubelet: str
+    cdi: str
+    health: str | None
+
+
+class Agent:
+    def __init__(
+        self, settings: Settings, node: str, places: Places, log: Callable[[str], None]
+    ) -> None:
+        self._node, self._places, self._log = node, places, log
+        self._client = Client(None, _PATIENCE_S)
+        self._plugin = kubelet.Plugin(places.kubelet, self._client, self._heard)
+        self._hardware = Hardware(settings, f"{self._plugin.folder}/nics.json")
+        self._wake = threading.Event()
+        self._pairs: list[Pair] = []
+        self._files: dict[str, bytes] = {}
+        self._is_registered = False
+        self._is_doubtful, self._trouble = True, ""
+
+    def run(self, every_s: float) -> None:
+        """Its slices stay when it ends, so an upgrade stops no pod. Kubelet clears them later."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.default_int_handler)
+        try:
+            self._look()
+            self._plugin.keep_listening()
+            # A pod that got a link before kubelet knew the driver would be slow to start.
+            if not self._wake.wait(_REGISTERING_S):
+                self._log(f"no kubelet has looked in {self._places.kubelet} yet")
+            threading.Thread(target=self._watch, daemon=True).start()
+            while True:
+                self._round()
+                self._wake.wait(min(every_s, 2) if self._trouble else every_s)
+                self._wake.clear()
+        except KeyboardInterrupt:
+            self._log("ending")
+        finally:
+            self._mark("ready", False)
+            self._plugin.close()
+
+    def _round(self) -> None:
+        trouble = ""
+        try:
+            self._plugin.keep_listening()
+            self._look()
+            if self._is_doubtful:
+                self._is_doubtful = False
+                if publisher.publish(self._client, self._node, self._pairs):
+                    self._log(f"published {plural(sum(p.is_up for p in self._pairs), 'link')}")
+        except GpurailError as error:
+            self._is_doubtful, trouble = True, str(error)
+        if trouble != self._trouble:
+            self._log(f"{trouble.rstrip('.')}. Trying again" if trouble else "all is well again")
+        self._trouble = trouble
+        self._mark("alive", True)
+        self._mark("ready", self._is_registered and not trouble)
+
+    def _look(self) -> None:
+        if machine := self._hardware.changed():
+            was_down = {each.nic.name for each in self._pairs if not each.is_up}
+            self._pairs, self._is_doubtful = dra.addressed(links.pairs(machine)), True
+            for name in sorted(
+                {each.nic.name for each in self._pairs if not each.is_up} - was_down
+            ):
+                self._log(f"{name} is down, so its links are left out")
+            complexes = to_json(dra.complexes(machine, self._node), indent=2)
+            self._files = {f"{self._plugin.folder}/complexes.json": complexes}
+            self._files |= kubelet.cdi_file(self._places.cdi, self._pairs)
+        for path, data in self._files.items() if self._is_doubtful else ():
+            kubelet.write_if_changed(path, data)
+
+    def _heard(self, complaint: str) -> None:
+        self._is_registered = not complaint
+        self._log(
+            f"kubelet refuses the driver: {complaint}" if complaint else "kubelet knows the driver"
+        )
+        self._doubt()
+
+    def _doubt(self) -> None:
+        self._is_doubtful = True
+        self._wake.set()
+
+    def _watch(self) -> None:
+        """A kubelet that starts deletes its node's slices, and so may anyone else."""
+        pause = 1.0
+        while True:
+            with contextlib.suppress(GpurailError):
+                for _ in self._client.watch(
+                    publisher.PATH, fieldSelector=publisher.own(self._node)
+                ):
+                    pause = 1.0
+                    self._doubt()
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
+            self._doubt()
+
+    def _mark(self, name: str, is_so: bool) -> None:
+        if self._places.health:
+            with contextlib.suppress(OSError):
+                path = pathlib.Path(self._places.health, name)
+                path.touch() if is_so else os.unlink(path)

@@ -1,0 +1,86 @@
+"""Whether a job asks for its GPUs' own NICs too, and in which of the cluster's words."""
+
+import json
+
+from gpurail.schedulers import models
+from gpurail.schedulers.kubernetes import claims
+from gpurail.schedulers.kubernetes.client import Json
+from gpurail.schedulers.kubernetes.survey import Survey
+from gpurail.schedulers.order import Order
+from gpurail.topology.writers import dra, dra_claim
+from gpurail.topology.writers.dra_claim import Shape, Terms
+
+
+def are_wanted(order: Order, seen: Survey) -> bool:
+    profile = order.profile
+    if profile.pairs:
+        return profile.pairs != "none"
+    return seen.has_class(dra.CLASS) and profile.claims is not False
+
+
+def devices(order: Order, vendor: str, seen: Survey) -> list[Json] | None:
+    """Those of each claim. None where the vendors' drivers are not both there."""
+    nic = nic_class(seen, order.profile.nic_class)
+    driver = dra.GPU_DRIVERS[vendor]
+    if seen.classes is not None and not (nic and seen.has_class(driver)):
+        lack = f"no class {driver}" if nic else "no class of dranet or the SR-IOV driver"
+        if order.profile.pairs:
+            raise order.refuse(
+                "pairs", f"This cluster has {lack}: see gpurail doctor --on kubernetes"
+            )
+        order.notes.append(f"warning: this cluster has {lack}, so the job asks for no NICs")
+        return None
+    gpus = seen.devices(driver)
+    is_old = vendor == "amd" and gpus and not any(dra.GPU_ADDRESS in each for each in gpus)
+    terms = Terms(
+        gpu=claims.gpu_request(order, vendor),
+        shape=_shape(order, seen),
+        gpu_address=dra.OLD_AMD_ADDRESS if is_old else dra.GPU_ADDRESS,
+        nic_class=nic[0] if nic else None,
+        nic_driver=nic[1] if nic else "dra.net",
+        is_certain=order.profile.pairs == "certain",
+    )
+    most = terms.most_gpus or order.gpus
+    counts = [min(most, order.gpus - first) for first in range(0, order.gpus, most)]
+    if len(counts) > 1:
+        order.notes.append(f"{dra_claim.about_limit(terms)}. So each pod has {len(counts)} claims")
+    return [dra_claim.devices(count, terms) for count in counts]
+
+
+def nic_class(seen: Survey, wanted: str | None = None) -> tuple[str, str] | None:
+    """Its name, which sites choose, and its driver. The plainest one selects the most NICs."""
+    found = [
+        (len(text), each["metadata"]["name"], driver)
+        for each in seen.classes or ()
+        for driver in dra.NIC_ADDRESSES
+        if f"{driver}'" in (text := json.dumps(each["spec"].get("selectors")).replace('\\"', "'"))
+        and "driver" in text
+        and wanted in (None, each["metadata"]["name"])
+    ]
+    # Each driver's class may select by the other's attributes, but names only itself as `driver`.
+    found.sort(key=lambda each: (not seen.devices(each[2]), each[0]))
+    if found:
+        return found[0][1:]
+    return (wanted, dra.SRIOV if "sriov" in wanted else "dra.net") if wanted else None
+
+
+def _shape(order: Order, seen: Survey) -> Shape:
+    if order.profile.nics_per_gpu:
+        return Shape(order.profile.nics_per_gpu)
+    links = [
+        {name.rpartition("/")[2]: value for name, value in each.items()}
+        for each in seen.devices(dra.DRIVER)
+    ]
+    offers = {
+        name: models.offer(name, name) for name in {each.get("gpuModel", "") for each in links}
+    }
+    fitting = {
+        n
+        for n, offer in offers.items()
+        if all(offer.meets(r) is not False for r in order.requirements)
+    }
+    return dra_claim.usual_shape(
+        Shape(each.get("nicsPerGpu", 1), each.get("gpusPerNic", 1))
+        for each in links
+        if each.get("gpuModel", "") in fitting
+    )
