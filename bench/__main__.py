@@ -15,6 +15,7 @@ from bench import (
     listing,
     meter,
     pairing,
+    pairs,
     queueing,
     reading,
     report,
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "dask": dask_start.run,
     "queue": queueing.run,
     "listing": listing.run,
+    "pairs": pairs.run,
     "trace": trace.run,
     "faults": queueing.faults,
 }

@@ -164,7 +164,7 @@ def test_an_image_with_gpurail_is_bound_and_metered(kubernetes):
 
 @on_kubernetes
 def test_an_image_without_gpurail_runs_its_ranks_and_says_so(kubernetes):
-    flags = ("--nodes=2", "--ranks=2", "-O", "pod.affinity={}")  # there is one kubelet
+    flags = ("--nodes=2", "--ranks=2", "-O", "pod.affinity=null")  # there is one kubelet
     log = kubernetes.output(job := kubernetes.submit(*flags, "--", "sh", "-c", TELL))
     first = "{0}-0.{0}".format(job.rpartition(":")[2])
     assert log.count("unmetered") == 2

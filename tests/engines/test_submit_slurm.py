@@ -135,13 +135,39 @@ def test_slurms_own_words_for_a_refusal_and_a_hold(slurm):
     slurm.gpurail("cancel", "--all")
 
 
-def test_a_submission_that_times_out_is_found_and_not_sent_again(slurm, monkeypatch):
-    program("sbatch", '/usr/bin/sbatch "$@" >/dev/null; exec sleep 60', monkeypatch)
+def test_a_job_that_is_requeued_after_its_end_is_followed_again(slurm):
+    job = slurm.submit("--bare", "--", "sh", "-c", "exit 3")
+    slurm.output(job, status=3)
+    slurm.run("scontrol", "requeue", job.rpartition(":")[2])
+    assert "cancelled 1 job" in slurm.gpurail("cancel", job).stderr
+    slurm.until(job, lambda found: found["state"] == "cancelled")
+
+
+def test_a_profile_reaches_another_cluster(slurm):
+    """To gpurail, this machine seems to belong to the cluster `login`."""
+    Path("home").mkdir()
+    Path("home/config.toml").write_text('[profiles.far]\nengine = "slurm"\ncluster = "test"\n')
+    slurm.run("sh", "-c", 'sed s/^ClusterName=test/ClusterName=login/ "$SLURM_CONF" >login.conf')
+    login = {"SLURM_CONF": Path("login.conf").absolute()}
+    job = slurm.submit("--on=far", "-O", "--hold", "--", "true", env=login)
+    assert job.startswith("slurm:test:")
+    assert "JobHeld" in slurm.gpurail("jobs", job, env=login).stdout
+    slurm.gpurail("cancel", job, env=login)
+    assert is_empty(slurm)
+
+
+@pytest.mark.parametrize(
+    "then",
+    ["exec sleep 60", "echo Unable to contact slurm controller '(receive failure)' >&2; exit 1"],
+)
+def test_a_submission_without_a_reply_is_found_and_not_sent_again(slurm, monkeypatch, then):
+    program("sbatch", f'/usr/bin/sbatch "$@" >/dev/null; {then}', monkeypatch)
+    name = f"--name=once-{len(then)}"
     slow = {"PATH": os.environ["PATH"], "GPURAIL_SCHEDULER_SECONDS": "3"}
-    result = slurm.gpurail("submit", "--on=slurm", "--name=once", "--", "true", env=slow)
+    result = slurm.gpurail("submit", "--on=slurm", name, "--", "true", env=slow)
     assert "not sent again" in result.stderr
     slurm.output(result.stdout.strip())
-    assert slurm.run("squeue", "-h", "--states=all", "--name=once").stdout.count("\n") == 1
+    assert slurm.run("squeue", "-h", "--states=all", name).stdout.count("\n") == 1
 
 
 def test_wait_outlasts_the_controller_and_jobs_of_others_are_listed(slurm):

@@ -188,6 +188,17 @@ def test_a_nomad_job_in_a_container():
     ]
 
 
+def test_a_users_option_takes_the_place_of_ours_or_adds_to_it():
+    assert [each for each in directives("lsf", time="1h", options="-W 5") if each[:2] == "-W"] == [
+        "-W 5"
+    ]
+    (job,) = manifests(
+        "kubernetes", options=["template.metadata.labels={team: x}", "pod.volumes=null"]
+    )
+    assert {"team", "gpurail/ticket"} < job["spec"]["template"]["metadata"]["labels"].keys()
+    assert "volumes" not in job["spec"]["template"]["spec"]
+
+
 def test_an_image_on_a_batch_engine_runs_in_apptainer():
     assert draft("slurm", image="ubuntu:24.04").endswith(
         "-- apptainer exec --no-eval --nv docker://ubuntu:24.04 true\n"
@@ -230,7 +241,16 @@ def test_nothing_is_dropped_in_silence(on, caplog):
         ("kubernetes", {}, {"after": "x"}, "gpurail wait"),
         ("kubernetes", {}, {"options": "--exclusive"}, "PART.FIELD=VALUE"),
         ("kubernetes", {}, {"options": "pod.x=[1"}, "not YAML"),
-        ("nomad", {}, {"nodes": 2, "retries": 1}, "leave it out"),
+        ("nomad", {}, {"nodes": 2, "retries": 1}, "one node alone"),
+        ("kubernetes", {}, {"nodes": 2, "retries": 1}, "one node alone"),
+        ("kubernetes", {}, {"options": "job.kind=5"}, "knows the job by"),
+        ("nomad", {}, {"options": "job.Meta=5"}, "knows the job by"),
+        ("slurm", {}, {"options": "--array=0-1"}, "Use --file"),
+        ("slurm", {}, {"options": "-M other"}, "Set cluster"),
+        ("slurm", {}, {"options": "--output=x"}, "gpurail logs"),
+        ("slurm", {}, {"env": {"UID": "5"}}, "env UID="),
+        ("pbs", {}, {"options": "-v A=1"}, "Use --env"),
+        ("lsf", {}, {"options": '-J "x[1-3]"'}, "Use --file"),
         ("local", {}, {"nodes": 2}, "--on"),
         ("slrum", {}, {}, "Did you mean 'slurm'"),
     ],

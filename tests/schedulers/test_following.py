@@ -43,6 +43,52 @@ def test_ranks_on_two_nodes_have_their_rails_and_the_submitters_variables(site):
     assert (found["id"], found["state"], len(found["gpus"])) == (job, "succeeded", 4)
 
 
+def test_variables_whose_names_are_like_a_nodes_or_the_scripts_own(site):
+    inherited = dict.fromkeys(("HOSTFILE", "PMID", "LS_ROOT", "ticket", "attempt"), "1")
+    script = "echo got $HOSTFILE$PMID$LS_ROOT$ticket$attempt$DISPLAY"
+    job = site.submit(
+        "--nodes=2", "--retries=1", "-e", "DISPLAY=1", "--", "sh", "-c", script, env=inherited
+    )
+    assert site.output(job).count("got 111111\n") == 2
+
+
+def test_a_number_that_is_given_out_again_is_another_job(site):
+    old = site.submit("--gpus=9", "--", "true")
+    site.run("bkill" if site.name == "lsf" else "qdel", "101")
+    eventually(lambda: "ending" in (site.folder / "101.json").read_text())
+    for name in ("count", "101.cancel"):
+        (site.folder / name).unlink()
+    assert site.submit(*UNTIL_TOLD, env={"GPURAIL_HOME": "other"}) == old
+    assert len(json.loads(site.gpurail("jobs", "--format=json").stdout)["jobs"]) == 2
+    site.gpurail("cancel", "--all")
+    Path("go").touch()
+    site.gpurail("wait", old, status=5)
+
+
+def test_another_clusters_id_is_never_taken_for_one_of_this(site):
+    job = site.submit(*UNTIL_TOLD)
+    other = f"{site.name}:elsewhere:101"
+    assert site.gpurail("cancel", other, status=None).returncode
+    assert (
+        "own cluster"
+        in site.gpurail(
+            "submit", f"--on={site.name}", f"--after={other}", "--", "true", status=2
+        ).stderr
+    )
+    Path("go").touch()
+    site.output(job, status=5)
+
+
+def test_a_site_that_is_away_spares_no_other_sites_jobs(site):
+    site.submit("--name=gpurail-dask-default", *UNTIL_TOLD)
+    here = site.submit("--on=local", "--gpus=1", *UNTIL_TOLD)
+    (site.folder / "down").touch()
+    brief = {"GPURAIL_SCHEDULER_SECONDS": "1"}
+    assert "cancelled 1 job" in site.gpurail("cancel", "--all", status=1, env=brief).stderr
+    site.until(here, lambda job: job["state"] == "cancelled")
+    assert "cannot cancel" in site.gpurail("dask", "down", status=1, env=brief).stderr
+
+
 def test_one_node_that_fails_ends_the_others(site):
     job = site.submit("--nodes=2", "--", "sh", "-c", '[ "$RANK" = 1 ] && exit 6; exec sleep 300')
     site.output(job, status=6)
@@ -86,15 +132,23 @@ def test_a_submission_without_a_reply_is_never_sent_again(site):
 def test_one_that_could_not_be_found_then_is_found_later(site):
     (site.folder / "mute").touch()
     submitting = site.start(
-        GPURAIL, "submit", f"--on={site.name}", "--name=lost", "--", "true", env=BRIEF
+        GPURAIL, "submit", f"--on={site.name}", "--name=lost", *UNTIL_TOLD, env=BRIEF
     )
     eventually(lambda: list(site.folder.glob("*.sh")))
     (site.folder / "down").touch()
     assert "before you submit it again" in finish(submitting, 1).stderr
     (site.folder / "down").unlink()
-    site.gpurail("wait")
+    waiting = site.start(GPURAIL, "wait")
+    eventually(
+        lambda: (
+            "101"
+            in next(Path("home/jobs").glob("*/ticket.json")).read_text().partition("native")[2][:8]
+        )
+    )
+    Path("go").touch()
+    finish(waiting, 5)
     (job,) = json.loads(site.gpurail("jobs", "--format=json").stdout)["jobs"]
-    assert (job["name"], job["state"], "101" in job["id"]) == ("lost", "succeeded", True)
+    assert (job["name"], job["state"], "101" in job["id"]) == ("lost", "failed", True)
 
 
 def test_an_unknown_state_is_not_an_end(site):
@@ -118,16 +172,15 @@ def test_a_job_that_the_engine_has_forgotten(site):
     assert site.job(job)["state"] == "unknown"
 
 
-def test_one_status_call_covers_all_jobs_and_ended_ones_need_none(site):
+def test_one_status_call_covers_all_jobs_and_ended_ones_need_no_answer(site):
     Path("sweep").write_text("true\nexit 3\ntrue\n")
     ids = site.submit("--file=sweep").split()
     before = calls(site, "qstat", "bjobs")
     assert len(json.loads(site.gpurail("jobs", *ids, "--format=json").stdout)["jobs"]) == 3
     assert calls(site, "qstat", "bjobs") == before + 1
     site.gpurail("wait", *ids, status=3)
-    before = calls(site, "qstat", "bjobs")
+    (site.folder / "down").touch()
     site.gpurail("wait", *ids, status=3)
-    assert calls(site, "qstat", "bjobs") == before
 
 
 def test_the_engines_refusal_is_shown_and_leaves_nothing(site):

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 # Some systems' profile replaces PATH, and the `module` function comes from nowhere else.
 SITE_PROFILE = """\
-before=$PATH
+gpurail_path=$PATH
 [ ! -r /etc/profile ] || . /etc/profile </dev/null >/dev/null 2>&1
-PATH=$before:$PATH
+PATH=$gpurail_path:$PATH
 """
 _ESCAPES = {ord("\n"): "\\n", ord("\t"): "\\t", ord("'"): "\\'", ord("\\"): "\\\\"}
 

@@ -77,11 +77,7 @@ def allocations(cluster: str) -> list[str]:
     ids = [
         each.id for each in tickets.load_all() if each.name == job_name(cluster) and not each.last
     ]
-    return [
-        job.id
-        for job in (directory().jobs(ids) if ids else ())
-        if not has_ended(job) and job.state != "unknown"
-    ]
+    return [job.id for job in (directory().jobs(ids) if ids else ()) if not has_ended(job)]
 
 
 def release(cluster: str) -> list[str]:

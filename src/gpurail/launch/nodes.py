@@ -32,12 +32,13 @@ _CARRIED = (
     "PATH",
 )
 # About one node, one login or one launcher's ranks, and so wrong on any other.
-_OF_THIS_NODE = (
-    *VISIBILITY_VARIABLES,
-    *(PARENT, "HOST", "SSH_", "DISPLAY", "XDG_RUNTIME", "DBUS_", "PMI", "OMPI_COMM", "PALS_"),
-    *("MPI_LOCAL", "SLURM_STEP", "SLURM_JOB_GPUS", "SLURM_GPUS", "SLURMD_", "SLURM_MEM"),
-    *("PBS_NODENUM", "PBS_TASKNUM", "PBS_MOMPORT", "LSF_PM_"),
+_OF_THIS_NODE = re.compile(
+    "|".join((*VISIBILITY_VARIABLES, PARENT))
+    + "|HOST|HOSTNAME|DISPLAY|SSH_(CLIENT|CONNECTION|TTY|AUTH_SOCK|AGENT_PID)|XDG_RUNTIME_DIR"
+    "|(DBUS_|PMIX?_|OMPI_COMM|PALS_|MPI_LOCAL|SLURM_(STEP|JOB_GPUS|GPUS|MEM)|SLURMD_|LSF_PM_).*"
+    "|PBS_(NODENUM|TASKNUM|MOMPORT)"
 )
+KEPT = "GPURAIL_KEPT"  # the names of those that the user has set on purpose
 _ONLY_IN = {"srun": "slurm", "pbs_tmrsh": "pbs", "blaunch": "lsf"}
 UNKNOWN_GPUS = (
     "the job holds only some GPUs, and {launcher} does not say which of this node's. Use the "
@@ -52,7 +53,8 @@ class Start(NamedTuple):
 
 
 def portable(environ: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environ.items() if not name.startswith(_OF_THIS_NODE)}
+    kept = environ.get(KEPT, "").split(",")
+    return {k: v for k, v in environ.items() if k in kept or not _OF_THIS_NODE.fullmatch(k)}
 
 
 def position(names: Sequence[str], node: str, alias: str | None) -> int | None:

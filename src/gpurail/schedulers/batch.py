@@ -25,12 +25,12 @@ Launch = Callable[[Sequence[str]], list[str]]  # from a command to the line that
 _KEEPING = f"""\
 # `gpurail submit` names a private folder, with your variables, for the log and the exit status.
 if [ -n "${{{TICKET}-}}" ]; then
-    ticket=${TICKET}
-    exec >>"$ticket/log" 2>&1
-    rm -f "$ticket/status" "$ticket/failure"
-    trap 'echo $? >"$ticket/status"' EXIT
-    export {FAILURE_FILE}="$ticket/failure"
-    [ ! -e "$ticket/variables" ] || . "$ticket/variables"
+    gpurail_ticket=${TICKET}
+    exec >>"$gpurail_ticket/log" 2>&1
+    rm -f "$gpurail_ticket/status" "$gpurail_ticket/failure"
+    trap 'echo $? >"$gpurail_ticket/status"' EXIT
+    export {FAILURE_FILE}="$gpurail_ticket/failure"
+    [ ! -e "$gpurail_ticket/variables" ] || . "$gpurail_ticket/variables"
 fi
 # The command gets these signals too, and the script waits for it.
 trap 'exit 143' TERM
@@ -38,8 +38,25 @@ trap 'exit 130' INT
 trap : USR1 USR2
 set -e"""
 # The engine and bash set these anew for each job.
-_OF_THE_ENGINE = ("PBS_", "LSB_", "LSF_", "LS_", "SLURM", "BASH", "SHELLOPTS")
-_OF_THE_SHELL = ("TMPDIR", "NCPUS", "PWD", "OLDPWD", "SHLVL", "_", "UID", "EUID", "PPID", "IFS")
+_OF_THE_ENGINE = ("PBS_", "LSB_", "LSF_", "LS_JOBPID", "LS_SUBCWD", "LS_EXEC", "SLURM", "BASH_")
+_READ_ONLY = ("UID", "EUID", "PPID", "BASHOPTS", "SHELLOPTS", "BASH_VERSINFO")
+_OF_THE_SHELL = (*_READ_ONLY, "BASH", "TMPDIR", "NCPUS", "PWD", "OLDPWD", "SHLVL", "_", "IFS")
+_LOG, _ARRAY, _OWN = "`gpurail logs` has the output", "Use --file", "gpurail needs that for itself"
+# With these, a job could not be followed.
+_RESERVED = {
+    "slurm": {
+        "-[oe].*|--(output|error)(=.*)?": _LOG,
+        "-a.*|--array(=.*)?": _ARRAY,
+        "-M.*|--clusters?(=.*)?": "Set cluster in a profile",
+        "-W|--(wait|wrap|test-only|export)(=.*)?": _OWN,
+    },
+    "pbs": {"-[oek]": _LOG, "-J.*": _ARRAY, "-[Iz]|block=.*": _OWN, "-v.*": "Use --env"},
+    "lsf": {
+        "-(oo?|eo?)": _LOG,
+        r"[^[\s]+\[[0-9][-0-9,:]*\](%[0-9]+)?": _ARRAY,
+        "-(env|Jd|K|I[psSX]*)": _OWN,
+    },
+}
 
 
 class BatchAdapter:
@@ -88,7 +105,14 @@ def script(order: Order, prefix: str, directives: Sequence[str], start: Launch) 
         lines += ["if ! command -v module >/dev/null; then", "    set +e", *profile, "    set -e"]
         lines += ["fi", *setup, ""]
     lines.append(f"cd -- {for_bash(order.spec.directory)}")
-    lines += (f"export {name}={for_bash(value)}" for name, value in order.variables().items())
+    variables = order.variables()
+    if fixed := next(filter(variables.__contains__, _READ_ONLY), None):
+        raise InputError(
+            f"bash does not let --env set {fixed}. Begin the command with env {fixed}=..."
+        )
+    if kept := variables.keys() - nodes.portable(variables).keys():
+        variables[nodes.KEPT] = ",".join(sorted(kept))
+    lines += (f"export {name}={for_bash(value)}" for name, value in variables.items())
     words = command(order)
     if order.spec.bare:
         lines += [bash_line(start(["true"]))] if order.unsettled else []  # so each node checks
@@ -100,11 +124,11 @@ def _attempts(order: Order, words: Sequence[str]) -> list[str]:
     if not order.spec.retries:
         return ["export GPURAIL_ATTEMPT=1", bash_line(words)]
     return [
-        f"for attempt in {{1..{order.spec.retries + 1}}}; do",
-        '    [ -z "${ticket-}" ] || rm -f "$ticket/failure"',
-        f"    GPURAIL_ATTEMPT=$attempt {bash_line(words)} && exit || status=$?",
+        f"for gpurail_attempt in {{1..{order.spec.retries + 1}}}; do",
+        '    [ -z "${gpurail_ticket-}" ] || rm -f "$gpurail_ticket/failure"',
+        f"    GPURAIL_ATTEMPT=$gpurail_attempt {bash_line(words)} && exit || gpurail_status=$?",
         "done",
-        'exit "$status"',
+        'exit "$gpurail_status"',
     ]
 
 
@@ -116,12 +140,21 @@ def _options(order: Order) -> list[str]:
                 "one line, as in a script's directive, from its first dash."
             )
         try:
-            shlex.split(each)
+            words = shlex.split(each)
         except ValueError as error:
             raise InputError(
                 f"--option {each[:80]}: {str(error).lower()}. Check its quotes."
             ) from None
+        for pattern, mend in _RESERVED[order.profile.engine].items():
+            if any(re.fullmatch(pattern, word) for word in words):
+                raise InputError(f"--option {each[:80]} cannot be given. {mend}.")
     return order.options
+
+
+def unless_given(order: Order, directives: Sequence[str], *repeating: str) -> list[str]:
+    """Without those whose flag the user gives too, unless that one is `repeating`."""
+    given = {word for each in order.options for word in each.split()} - set(repeating)
+    return [each for each in directives if each.split()[0] not in given]
 
 
 def environment(order: Order, ticket: Ticket) -> dict[str, str]:

@@ -21,8 +21,9 @@ _UNMETERED = (
 _SEVERAL = """\
 exec 3>&1
 trap 'trap "" TERM; kill 0; wait; exit 143' TERM
-for rank in {ranks}; do
-    {{ trap : TERM; LOCAL_RANK=$rank RANK=$((GROUP_RANK * {count} + rank)) "$@" >&3; echo $?; }} &
+for gpurail_rank in {ranks}; do
+    export LOCAL_RANK=$gpurail_rank RANK=$((GROUP_RANK * {count} + gpurail_rank))
+    {{ trap : TERM; "$@" >&3; echo $?; }} &
 done | {{ trap : TERM; while read -r status; do [ "$status" = 0 ] || exit "$status"; done; }} &
 wait $!"""
 
@@ -73,13 +74,19 @@ def _ranks(order: Order) -> list[str]:
     return [*lines, "set +e", _SEVERAL.format(ranks=" ".join(map(str, range(count))), count=count)]
 
 
-def refuse_dependencies(order: Order, after: Sequence[str]) -> None:
+def refuse_what_neither_does(order: Order, after: Sequence[str]) -> None:
     if after:
         raise order.refuse("--after", "Write: gpurail wait ID && gpurail submit ...")
+    if order.spec.retries and order.spec.nodes > 1:
+        raise order.refuse("--retries on several nodes", "It would restart one node alone")
 
 
 def override(order: Order, parts: Mapping[str, Json]) -> None:
-    """Applies options such as `pod.hostNetwork=true`, whose values are YAML. Lists are added to."""
+    """Applies options such as `pod.hostNetwork=true`, whose values are YAML.
+
+    Lists and tables are added to, and `null` takes a field out.
+    """
+    identity = _identity(parts["job"])
     for option in order.options:
         found = re.fullmatch(r"(\w+)((?:\.(?:[\w/-]+|\"[^\"]+\"))+)=(.*)", option, re.DOTALL)
         shown = printable(option[:80])
@@ -94,9 +101,35 @@ def override(order: Order, parts: Mapping[str, Json]) -> None:
             value = msgspec.to_builtins(yaml.safe_load(found[3]), str_keys=True)
         except (yaml.YAMLError, RecursionError, TypeError, ValueError):
             raise InputError(f"--option '{shown}': its value is not YAML. Quote it.") from None
-        target = parts[found[1]]
-        for key in way:
-            if not isinstance(target := target.setdefault(key, {}), dict):
-                raise InputError(f"--option '{shown}': {key} has no fields. Set all of it.")
-        is_more = isinstance(value, list) and isinstance(target.get(last), list)
-        target[last] = target[last] + value if is_more else value
+        for key in reversed(way):
+            value, last = {last: value}, key
+        _merge(parts[found[1]], {last: value})
+        if _identity(parts["job"]) != identity:
+            raise InputError(
+                f"--option '{shown}' changes what gpurail knows the job by. Leave it out."
+            )
+
+
+def _identity(job: Json) -> list[object]:
+    """Of either engine's."""
+    own, meta = job.get("metadata") or job.get("Meta"), job.get("Meta")
+    own = own if isinstance(own, dict) else {}
+    marks = own if meta else own.get("labels")
+    found = [job.get(key) for key in ("kind", "apiVersion", "ID", "Namespace")]
+    found += [own.get("name"), own.get("namespace")]
+    return found + [
+        v for k, v in (marks if isinstance(marks, dict) else {}).items() if k.startswith("gpurail")
+    ]
+
+
+def _merge(target: Json, change: Json) -> None:
+    for key, value in change.items():
+        old = target.get(key)
+        if value is None:
+            target.pop(key, None)
+        elif isinstance(value, dict) and isinstance(old, dict):
+            _merge(old, value)
+        else:
+            target[key] = (
+                old + value if isinstance(value, list) and isinstance(old, list) else value
+            )

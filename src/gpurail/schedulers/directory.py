@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
-from gpurail.base.text import printable
+from gpurail.base.text import plural, printable
 from gpurail.broker.messages import Listed
 from gpurail.schedulers import engine, profiles, tickets
 from gpurail.schedulers.engine import Engine, Say
@@ -35,8 +35,19 @@ class Directory:
         return self._engine(site).logs(native, self._say, follow=follow)
 
     def cancel(self, ids: Sequence[str] = ()) -> list[str]:
-        groups = self._groups([self._resolve(each) for each in ids]).items()
-        return [job for site, some in groups for job in self._engine(site).cancel(some, self._say)]
+        done, troubles = list[str](), []
+        for site, names in self._groups([self._resolve(each) for each in ids]).items():
+            try:
+                done += self._engine(site).cancel(names, self._say)
+            except GpurailError as error:  # which must not spare the other sites' jobs
+                troubles.append(error)
+        if len(troubles) == 1 and not done:
+            raise troubles[0]
+        if troubles:
+            raise GpurailError(
+                "\n".join([f"cancelled {plural(len(done), 'job')}", *map(str, troubles)])
+            )
+        return done
 
     def _each(
         self, ids: Sequence[str], verb: Callable[[Engine, Sequence[str]], Sequence[Listed]]
@@ -83,7 +94,7 @@ class Directory:
             each.site: each.id.split(":", 2)[2]
             for each in self._tickets
             if name in (None, each.site.engine)
-            and (each.id.endswith(f":{native}") or each.native.startswith(f"{native}."))
+            and native in each.names
             and start[1:] in ([], [each.id.split(":")[1]])
         }
         if not name and held and Local(self._settings).knows(native):
@@ -97,6 +108,8 @@ class Directory:
             is_local = self._usual.engine == "local" or Local(self._settings).knows(native)
             return _LOCAL if is_local else None, native
         here = self._here(name) or Site(name, "")
+        if name == "pbs" and start[1:] and start[1] and "." not in native:
+            native += f".{start[1]}"
         is_told = start[1:] and name != "pbs"
         return Site(name, start[1] if is_told else here.cluster, here.place), native
 
@@ -116,5 +129,7 @@ class Directory:
         if site and site.engine not in BATCH_ENGINES:
             place = site.place or None
             profile = replace(profile, namespace=site.cluster or None, context=place, address=place)
+        elif site and site.place:
+            profile = replace(profile, cluster=site.place)
         reached = engine.adapter(profile, self._settings)
         return Remote(reached, profile, self._settings.scheduler_seconds, self._tickets, site)

@@ -63,7 +63,7 @@ def adapter(profile: Profile, settings: Settings) -> "Adapter":
     if profile.engine == "slurm":
         from gpurail.schedulers.slurm.adapter import Slurm
 
-        return Slurm(seconds)
+        return Slurm(profile.cluster, seconds)
     if profile.engine == "pbs":
         from gpurail.schedulers.pbs.adapter import Pbs
 

@@ -55,6 +55,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     gpu_resource: str | None = None
     launcher: Literal["mpiexec", "pbs_tmrsh", "blaunch", "ssh"] | None = None
     container: tuple[str, ...] = ()
+    cluster: str | None = None
     shards_per_gpu: _Count | None = None
     chunk: str | None = None
     context: str | None = None

@@ -1,32 +1,29 @@
 """An engine that runs elsewhere: all that is the same for Slurm, PBS, LSF, Kubernetes and Nomad."""
 
 import contextlib
+import functools
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from gpurail.base.errors import GpurailError, InputError
-from gpurail.base.host import user_name
 from gpurail.base.text import plural, printable, storable
-from gpurail.broker.messages import JobState, Listed
-from gpurail.launch.engines import TICKET
+from gpurail.broker.messages import Listed
 from gpurail.schedulers import tickets
-from gpurail.schedulers.adapter import Adapter, Cursor, Seen, ending
+from gpurail.schedulers.adapter import Adapter, Cursor
 from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError, with_mend
 from gpurail.schedulers.engine import Say, has_ended
 from gpurail.schedulers.order import Order
 from gpurail.schedulers.profiles import BATCH_ENGINES, TITLES, Profile
 from gpurail.schedulers.spec import JobSpec
 from gpurail.schedulers.tickets import Site, Ticket
+from gpurail.schedulers.tracker import FORGOTTEN, Tracker
 
 T = TypeVar("T")
 
 _MOST_SENT = 1000
-_FORGOTTEN = "no longer knows it, and it left no exit status"
-_NEVER_SEEN_S = 3600  # after which a submission without a reply counts as lost
 
 
 def pauses() -> Iterator[float]:
@@ -50,7 +47,6 @@ class Remote:
         self._adapter, self._profile, self._seconds = adapter, profile, seconds
         self._title, self._known, self._wanted = TITLES[profile.engine], known, wanted
         self._is_batch = profile.engine in BATCH_ENGINES
-        self._held: list[Ticket] | None = None
 
     def describe(self, spec: JobSpec, say: Say) -> str:
         after = [each.rpartition(":")[2] for each in spec.after]
@@ -86,19 +82,15 @@ class Remote:
 
     def jobs(self, ids: Sequence[str] = ()) -> Sequence[Listed]:
         try:
-            return self._look(ids, and_own=not ids)
+            return [each.job for each in self._tracker.look(ids)]
         except SchedulerError as error:
-            rows = [(each, self._ticket_of(each)) for each in ids]
-            if not ids and not self._tickets:
+            if not (self._wanted and (jobs := self._tracker.as_last_known(ids, str(error)))):
                 raise GpurailError(with_mend(error)) from None
-            return [
-                (ticket and ticket.last) or self._unknown(ticket, native, str(error))
-                for native, ticket in rows or [(each.native, each) for each in self._tickets]
-            ]
+            return jobs
 
     def logs(self, job: str, say: Say, *, follow: bool) -> Iterator[bytes]:
-        (found,), ticket, cursor = self.jobs([job]), self._ticket_of(job), Cursor()
-        if self._is_batch and not ticket:
+        (found,), ticket, cursor = self.jobs([job]), self._tracker.ticket_of(job), Cursor()
+        if self._is_batch and not (ticket and (found.log or found.state == "unknown")):
             raise GpurailError(
                 f"job {found.id} was not sent by `gpurail submit`, so its output is where its own "
                 "script puts it."
@@ -121,7 +113,7 @@ class Remote:
                 (found,), due = next(states) or (found,), time.monotonic() + next(backoff)
 
     def wait(self, ids: Sequence[str], say: Say) -> Sequence[Listed]:
-        if not (ids := ids or self._open()):
+        if not (ids := ids or self._tracker.open()):
             return ()
         for found, pause in zip(self._watch(ids, say), pauses(), strict=True):
             if found and all(map(has_ended, found)):
@@ -130,43 +122,33 @@ class Remote:
         return found
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]:
-        if not (wanted := ids or self._open()):
+        if not (wanted := ids or self._tracker.open()):
             return ()
         try:
-            jobs = self._patiently(lambda: self._look(wanted), say)
-            for job in filter(has_ended, jobs if ids else ()):
-                say(f"job {job.id} had ended already")
-            left = [job for job in jobs if not has_ended(job)]
-            held = [self._ticket_of(_native(job)) for job in left]
-            if not self._is_batch:
-                for ticket in filter(None, held):
-                    self._keep_output(ticket)
-            if natives := [_native(job) for job in left if ":unsent-" not in job.id]:
+            found = self._patiently(lambda: self._tracker.look(wanted), say)
+            for each in found if ids else ():
+                if has_ended(each.job):
+                    say(f"job {each.job.id} had ended already")
+            left = [each for each in found if not has_ended(each.job)]
+            for each in left:
+                if each.ticket and each.native:
+                    self._keep_output(each.ticket)
+            if natives := [each.native for each in left if each.native]:
                 self._patiently(lambda: self._adapter.cancel(natives), say)
         except SchedulerError as error:
             raise GpurailError(f"cannot cancel: {with_mend(error)}") from None
-        for ticket in filter(None, held):
+        for ticket in filter(None, (each.ticket for each in left)):
             ticket.is_cancelled = True
             with contextlib.suppress(GpurailError):
                 ticket.save()
-        return [job.id for job in left]
+        return [each.job.id for each in left]
 
-    @property
-    def _tickets(self) -> list[Ticket]:
-        if self._held is None:
-            site = self._wanted or self._adapter.site()
-            known = tickets.load_all() if self._known is None else self._known
-            self._held = [each for each in known if each.site == site]
-        return self._held
-
-    def _ticket_of(self, native: str) -> Ticket | None:
-        """The newest, since an engine may give an id out again."""
-        return next((t for t in reversed(self._tickets) if t.id.endswith(f":{native}")), None)
-
-    def _open(self) -> list[str]:
-        """Never the job that this process is part of."""
-        own = os.environ.get(TICKET)
-        return [_native(t) for t in self._tickets if not t.last and t.folder != own]
+    @functools.cached_property
+    def _tracker(self) -> Tracker:
+        known = tickets.load_all() if self._known is None else self._known
+        return Tracker(
+            self._adapter, self._profile.engine, self._wanted or self._adapter.site(), known
+        )
 
     def _commands(self, spec: JobSpec) -> Sequence[Sequence[str]]:
         if len(spec.commands) > _MOST_SENT:
@@ -175,16 +157,23 @@ class Remote:
 
     def _still_to_succeed(self, ids: Sequence[str], site: Site) -> list[str]:
         """An engine soon forgets a job that has ended, and then refuses to wait for it."""
-        for each in ids:
-            if each.partition(":")[0] not in (site.engine, each):
+        parts = [each.split(":", 2) for each in ids]
+        found = (
+            self._tracker.look([each[-1] for each in parts])
+            if ids and all(p[:-1][:1] in ([], [site.engine]) for p in parts)
+            else []
+        )
+        for text, part, each in itertools.zip_longest(ids, parts, found):
+            if not each or (len(part) == 3 and part[1] != each.job.id.split(":")[1]):
                 raise InputError(
-                    f"--after {printable(each[:80])}: {self._title} waits only for its own jobs. "
-                    "Run `gpurail wait` on that one first."
+                    f"--after {printable(text[:80])}: {self._title} waits only for jobs of its own "
+                    "cluster. Run `gpurail wait` on the others first."
                 )
-        jobs = self._look([each.rpartition(":")[2] for each in ids]) if ids else []
-        if lost := next((j for j in jobs if j.state in ("failed", "cancelled")), None):
-            raise InputError(f"--after: job {lost.id} did not succeed, so this would never start.")
-        return [_native(job) for job in jobs if not has_ended(job)]
+            if each.job.state in ("failed", "cancelled"):
+                raise InputError(
+                    f"--after: job {each.job.id} did not succeed, so this would never start."
+                )
+        return [each.job.id.split(":", 2)[2] for each in found if not has_ended(each.job)]
 
     def _send(self, text: str, order: Order, ticket: Ticket, say: Say) -> str:
         ticket.put("sent", os.fsencode(text))
@@ -236,7 +225,7 @@ class Remote:
         said, lost_since = "", None
         while True:
             try:
-                jobs = self._look(ids)
+                jobs = [each.job for each in self._tracker.look(ids)]
             except OutageError as error:
                 jobs, news = [], f"{error}. Waiting for {self._title}"
             except SchedulerError as error:
@@ -247,87 +236,11 @@ class Remote:
             if news and news != said:
                 say(news)
             said, left = news, [job for job in jobs if not has_ended(job)]
-            is_lost = left and all(job.reason.endswith(_FORGOTTEN) for job in left)
+            is_lost = left and all(job.reason.endswith(FORGOTTEN) for job in left)
             lost_since = (lost_since or time.monotonic()) if is_lost else None
             if lost_since and time.monotonic() - lost_since > self._seconds:
                 raise GpurailError(f"cannot tell how job {left[0].id} ended: {left[0].reason}.")
             yield jobs
-
-    def _look(self, ids: Sequence[str], *, and_own: bool = False) -> list[Listed]:
-        by_native = {_native(each): each for each in self._tickets}
-        wanted = list(ids or by_native)
-        asked = [each for each in wanted if not (each in by_native and by_native[each].last)]
-        unsent = {t.token: t for t in self._tickets if not t.native and _native(t) in asked}
-        seen: dict[str, Seen] = {}
-        if asked or and_own:
-            self._check_site()
-            sent = [each for each in asked if not each.startswith("unsent-")]
-            for each in self._adapter.look(sent, and_own=and_own or bool(unsent)):
-                if ticket := unsent.get(each.token):
-                    seen[_native(ticket)], ticket.native = each, each.native
-                    ticket.save()
-                else:
-                    seen[each.native] = each
-        jobs = [self._merged(each, by_native.get(each), seen.pop(each, None)) for each in wanted]
-        return jobs + [each.job for each in seen.values() if and_own]
-
-    def _check_site(self) -> None:
-        """Clusters may share a home folder, and give out the same numbers."""
-        here = self._adapter.site().cluster
-        if self._is_batch and self._wanted and self._wanted.cluster != here:
-            raise SchedulerError(f"it is on cluster {self._wanted.cluster}, and this is {here}")
-
-    def _merged(self, native: str, ticket: Ticket | None, seen: Seen | None) -> Listed:
-        if not ticket:
-            if not seen:
-                raise InputError(
-                    f"{self._title} knows no job '{printable(native[:80])}'. `gpurail jobs` lists "
-                    "yours."
-                )
-            return seen.job
-        if ticket.last:
-            return ticket.last
-        is_its_own = seen and seen.token in ("", ticket.token)
-        job = seen.job if seen and is_its_own else self._by_itself(ticket)
-        log = ticket.path("log") if self._is_batch else None
-        job = replace(job, id=ticket.id, name=ticket.name, asks=ticket.asks, log=log)
-        job = replace(job, submit=ticket.submit, account=job.account or ticket.account)
-        if job.state == "failed" and ticket.is_cancelled:
-            job = replace(job, state="cancelled", reason="it was cancelled")
-        elif job.state == "failed" and job.reason == ending(job.status):
-            # A launcher gives the status of whichever rank ended last, or highest.
-            status, _ = ticket.number("failure") or (job.status, 0)
-            job = replace(job, status=status, reason=ending(status))
-        if has_ended(job):
-            ticket.close(job := replace(job, end=job.end or time.time()))
-        return job
-
-    def _by_itself(self, ticket: Ticket) -> Listed:
-        """A job that the engine does not list."""
-        job = self._unknown(ticket, "", f"{self._title} {_FORGOTTEN}")
-        status, end = ticket.number("status") or (None, None)
-        if status is not None:
-            state: JobState = "failed" if status else "succeeded"
-            reason = ending(status) if status else ""
-            return replace(job, state=state, reason=reason, status=status, end=end)
-        if ticket.is_cancelled:
-            return replace(job, state="failed")
-        if not ticket.native and time.time() - ticket.submit > _NEVER_SEEN_S:
-            return replace(job, state="failed", reason=f"{self._title} never took it")
-        return job if ticket.native else replace(job, reason="its submission got no reply")
-
-    def _unknown(self, ticket: Ticket | None, native: str, reason: str) -> Listed:
-        site = self._wanted or Site(self._profile.engine, "")
-        return Listed(
-            id=ticket.id if ticket else site.id_of(native),
-            name=ticket.name if ticket else "",
-            user=user_name() if ticket else "",
-            account=ticket.account if ticket else None,
-            state="unknown",
-            reason=reason,
-            asks=ticket.asks if ticket else "",
-            submit=ticket.submit if ticket else None,
-        )
 
     def _output(self, native: str, ticket: Ticket | None, cursor: Cursor) -> Iterator[bytes]:
         path = ticket.path("log") if ticket else ""
@@ -361,7 +274,3 @@ def _ticket(order: Order, site: Site, token: str) -> Ticket:
         asks=each if order.spec.nodes == 1 else f"{order.spec.nodes} x {each}",
         submit=time.time(),
     )
-
-
-def _native(job: Listed | Ticket) -> str:
-    return job.id.split(":", 2)[2]

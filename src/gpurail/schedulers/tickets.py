@@ -20,7 +20,7 @@ _KEPT_S = 30 * 86400
 
 
 class Site(msgspec.Struct, frozen=True):
-    """`cluster` is the middle of an id. `place` is a Kubernetes context, or Nomad's address."""
+    """`cluster` is the middle of an id. `place` is a context, an address, or another cluster."""
 
     engine: str
     cluster: str
@@ -49,7 +49,18 @@ class Ticket(msgspec.Struct, kw_only=True):
 
     @property
     def id(self) -> str:
-        return self.site.id_of(self.native or f"unsent-{self.token}")
+        return self.site.id_of(self.native or self.lasting_name)
+
+    @property
+    def lasting_name(self) -> str:
+        """It stands for this job alone, before the engine has named it and after."""
+        return f"sent-{self.token}"
+
+    @property
+    def names(self) -> set[str]:
+        """Users leave out PBS's `.server` ending."""
+        short = self.native.partition(".")[0] if self.site.engine == "pbs" else ""
+        return {self.lasting_name, self.native, short} - {""}
 
     @property
     def folder(self) -> str:
@@ -78,6 +89,12 @@ class Ticket(msgspec.Struct, kw_only=True):
         with contextlib.suppress(GpurailError, OSError):
             self.put("end.json", to_json(self), durable=False)
             os.unlink(self.path("variables"))
+
+    def reopen(self) -> None:
+        self.last, self.is_cancelled = None, False
+        with contextlib.suppress(GpurailError, OSError):
+            self.save()
+            os.unlink(self.path("end.json"))
 
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -63,7 +63,8 @@ def _jobs(program, arguments):
         fail(182, f"{program}: PBS is not configured to maintain job history")
     names, status = [each for each in arguments if each[0].isdigit()], 0
     for name in names or [str(each["number"]) for each in server.every()]:
-        job = server.load(name.partition(".")[0])
+        number, _, host = name.partition(".")
+        job = server.load(number) if host in ("", "head") else None
         if job and ("end" not in job or "-x" in arguments):
             yield job
         elif names:

@@ -46,7 +46,7 @@ class Kubernetes:
         self._seen = self._seen or survey(self.client)
 
     def write(self, order: Order, after: Sequence[str], token: str) -> str:
-        container.refuse_dependencies(order, after)
+        container.refuse_what_neither_does(order, after)
         namespace = self.site().cluster if self._seen else self._profile.namespace
         return as_yaml(manifest.build(order, token, namespace, self._seen or Survey()))
 

@@ -19,13 +19,13 @@ def write(order: Order, after: Sequence[str]) -> str:
     if minutes := order.minutes():
         lines.append(f"-W {minutes // 60}:{minutes % 60:02}")
     for letter, flag, value in (("q", "--queue", spec.queue), ("P", "--account", spec.account)):
-        is_replaced = any(each.startswith(f"-{letter} ") for each in order.options)
-        lines += [f"-{letter} {order.word(flag, value)}"] if value and not is_replaced else []
+        lines += [f"-{letter} {order.word(flag, value)}"] if value else []
     if after:
         done = " && ".join(f"done({order.word('--after', each)})" for each in after)
         lines += [f'-w "{done}"', "-ti"]
     if spec.priority:
         order.drop("--priority")
+    lines = batch.unless_given(order, lines, "-R")
     return batch.script(order, "#BSUB", lines, batch.through_launcher(order, ("blaunch",)))
 
 

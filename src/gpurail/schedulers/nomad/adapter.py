@@ -35,7 +35,7 @@ class Nomad:
             self._groups = [group for each in resources for group in each.get("Devices") or ()]
 
     def write(self, order: Order, after: Sequence[str], token: str) -> str:
-        container.refuse_dependencies(order, after)
+        container.refuse_what_neither_does(order, after)
         return (
             json.dumps(job.build(order, token, self._client.namespace, self._groups), indent=2)
             + "\n"

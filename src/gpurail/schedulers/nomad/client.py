@@ -12,7 +12,8 @@ import msgspec
 from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError
 
 _PAGE = 500
-_NO_LEADER = ("No cluster leader", "No path to region", "no servers")
+_NO_LEADER = ("No cluster leader", "No path to region", "no servers", "failed to get conn")
+_CUT_OFF = ("leadership lost", "rpc error: EOF", "i/o timeout", "connection reset")
 
 
 class RefusedError(SchedulerError):
@@ -73,7 +74,7 @@ class Client:
         message = " ".join(data[:2000].decode(errors="replace").split())[:600].rstrip(".")
         if reply.status == 429 or any(each in message for each in _NO_LEADER):
             raise OutageError(f"{server} says: {message}")
-        if reply.status in (502, 503, 504) or "leadership lost" in message:
+        if reply.status in (502, 503, 504) or any(each in message for each in _CUT_OFF):
             raise unsure(f"{server} says: {message}")
         raise RefusedError(reply.status, message)
 

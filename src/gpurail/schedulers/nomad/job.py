@@ -45,11 +45,7 @@ def build(order: Order, token: str, namespace: str, groups: Sequence[Json] | Non
     resources["Devices"] = [devices.device(order, groups)]
     start = container.start(order, token, _prelude(order), _is_untouched)
     task = _task(order, TASK, start.arguments) | {"Env": start.variables, "Resources": resources}
-    task["KillTimeout"] = 30 * _SECOND
-    if spec.retries and spec.nodes > 1:
-        raise order.refuse(
-            "--retries on several nodes", "It would restart one node alone, so leave it out"
-        )
+    task |= {"KillSignal": "SIGTERM", "KillTimeout": 30 * _SECOND}
     again = {"Attempts": spec.retries, "Interval": 86400 * _SECOND, "Unlimited": False}
     group: Json = {
         "Name": "nodes",

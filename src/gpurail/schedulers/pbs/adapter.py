@@ -9,7 +9,7 @@ from gpurail.broker.messages import JobState, Listed
 from gpurail.launch.engines import TICKET
 from gpurail.schedulers import batch, commands
 from gpurail.schedulers.adapter import Seen, ending
-from gpurail.schedulers.commands import Answer
+from gpurail.schedulers.commands import Answer, SchedulerError
 from gpurail.schedulers.order import Order
 from gpurail.schedulers.pbs import attributes, qstat, script
 from gpurail.schedulers.tickets import Site, Ticket
@@ -38,9 +38,7 @@ class Pbs(batch.BatchAdapter):
         if re.search(r"""[,'"\\\n]""", ticket.folder):
             raise order.refuse(f"the path {ticket.folder}", "Set GPURAIL_HOME to a plainer one")
         batch.carry_variables(order, ticket)
-        # A second -v would replace the script's own.
-        lists = [found[1] for each in order.options if (found := re.match(r"-v +(\S+)$", each))]
-        own = ("-o", os.devnull, "-v", ",".join([*lists, TICKET]))
+        own = ("-o", os.devnull, "-v", TICKET)
         environ = batch.environment(order, ticket)
         answer = commands.call_once(("qsub", *own, ticket.path("sent")), self._seconds, environ)
         if native := next(filter(_ID.fullmatch, answer.out.split("\n")), None):
@@ -50,16 +48,24 @@ class Pbs(batch.BatchAdapter):
     def look(self, natives: Sequence[str], *, and_own: bool) -> list[Seen]:
         ids = list(filter(_ID.fullmatch, natives))
         if and_own:  # `qstat -u` gives only a table
-            ids += self._with_history("qselect", "-u", user_name()).out.split()
+            ids += _checked(self._with_history("qselect", "-u", user_name())).out.split()
         if not ids:
             return []
         # As text, because its JSON can be invalid, or leave jobs out.
-        text = self._with_history("qstat", "-f", *dict.fromkeys(ids)).out
+        answer = self._with_history("qstat", "-f", *dict.fromkeys(ids))
         short = {each for each in natives if "." not in each}
-        return [
+        found = [
             _seen(number if (number := name.partition(".")[0]) in short else name, name, values)
-            for name, values in qstat.attributes_of(text.split("\n"), variables=True).items()
+            for name, values in qstat.attributes_of(answer.out.split("\n"), variables=True).items()
         ]
+        try:
+            _checked(answer)
+        except SchedulerError as error:  # one of several servers may be away
+            if not found:
+                raise
+            silent = set(ids) - {each.native for each in found}
+            found += (_unheard(native, str(error)) for native in silent)
+        return found
 
     def cancel(self, natives: Sequence[str]) -> None:
         _checked(commands.call(("qdel", *natives), self._seconds))
@@ -69,7 +75,7 @@ class Pbs(batch.BatchAdapter):
         if self._history and _NO_HISTORY in answer.err:
             self._history = []
             return self._with_history(program, *words)
-        return _checked(answer)
+        return answer
 
 
 def _checked(answer: Answer) -> Answer:
@@ -78,6 +84,13 @@ def _checked(answer: Answer) -> Answer:
     if answer.status and not all(re.search(_HARMLESS, line) for line in lines):
         raise answer.failure(_OUTAGE)
     return answer
+
+
+def _unheard(native: str, reason: str) -> Seen:
+    job_id = Site("pbs", "").id_of(native)
+    return Seen(
+        native, Listed(id=job_id, name="", user="", account=None, state="unknown", reason=reason)
+    )
 
 
 def _seen(native: str, name: str, values: Mapping[str, str]) -> Seen:

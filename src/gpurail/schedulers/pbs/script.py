@@ -19,13 +19,13 @@ def write(order: Order, after: Sequence[str]) -> str:
         minutes, seconds = divmod(math.ceil(spec.limit_s), 60)
         lines.append(f"-l walltime={minutes // 60:02}:{minutes % 60:02}:{seconds:02}")
     for letter, flag, value in (("q", "--queue", spec.queue), ("A", "--account", spec.account)):
-        is_replaced = any(each.startswith(f"-{letter}") for each in order.options)
-        lines += [f"-{letter} {order.word(flag, value)}"] if value and not is_replaced else []
+        lines += [f"-{letter} {order.word(flag, value)}"] if value else []
     if after:
         lines.append(f"-W depend=afterok:{':'.join(order.word('--after', each) for each in after)}")
     if spec.priority:
         lines.append(f"-p {max(-1024, min(1023, spec.priority))}")
     lines += ["-S /bin/bash", "-j oe"]
+    lines = batch.unless_given(order, lines, "-l", "-W")
     return batch.script(
         order, "#PBS", lines, batch.through_launcher(order, ("mpiexec", "pbs_tmrsh"))
     )

@@ -7,7 +7,9 @@ import shutil
 from collections.abc import Sequence
 from typing import Any
 
+from gpurail.base.errors import InputError
 from gpurail.base.host import user_name
+from gpurail.base.text import printable
 from gpurail.broker.messages import JobState, Listed
 from gpurail.schedulers import batch, commands
 from gpurail.schedulers.adapter import Seen, ending
@@ -19,7 +21,10 @@ from gpurail.schedulers.slurm.sacct_query import VARIABLES
 from gpurail.schedulers.tickets import Site, Ticket
 
 _UNREACHED = "Unable to contact slurm controller|in standby mode|Connection refused"
-_UNHEARD = "Socket timed out|Zero Bytes|Communication (send|receive)|Message (send|receive)"
+_UNHEARD = (
+    "Socket timed out|Zero Bytes|(send|receive|shutdown) failure|missing socket|"
+    "Connection (reset|timed out)"
+)
 _OUTAGE = f"{_UNREACHED}|{_UNHEARD}|temporarily unavailable"
 _MOST_NAMED = 2000  # beyond which one argument could be too long
 _FIELDS = (
@@ -50,12 +55,17 @@ _PASSING = {
     "Dependency": "it waits for another job (Dependency)",
 }
 # These variables would win over the script's directives.
+_NEVER = ("wait", "error", "array-inx", "clusters")
 _OVERRIDES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE MEM_PER_CPU MEM_PER_GPU"}
 _OVERRIDES["gres"] = "GRES GPUS GPUS_PER_NODE GPUS_PER_TASK"
 
 
 class Slurm(batch.BatchAdapter):
-    def __init__(self, seconds: float) -> None:
+    """`cluster` is one that sbatch reaches with `--clusters`."""
+
+    def __init__(self, cluster: str | None, seconds: float) -> None:
+        environ = os.environ
+        self._cluster = cluster or environ.get("SBATCH_CLUSTERS") or environ.get("SLURM_CLUSTERS")
         self._seconds = seconds
         self._site: Site | None = None
         self._sinfo = ""
@@ -71,7 +81,14 @@ class Slurm(batch.BatchAdapter):
             names = names or re.findall(
                 r"ClusterName *= (\S+)", self._ask("scontrol", "show", "config")
             )
-            self._site = Site("slurm", "".join(names[-1:]).lower())
+            here, other = "".join(names[-1:]).lower(), (self._cluster or "").lower()
+            if not re.fullmatch(r"[\w.-]*", other) or other == "all":
+                raise InputError(
+                    f"a job goes to one cluster, and not to '{printable(other[:80])}'."
+                )
+            self._site = (
+                Site("slurm", other, other) if other not in ("", here) else Site("slurm", here)
+            )
         return self._site
 
     def study(self) -> None:
@@ -79,17 +96,18 @@ class Slurm(batch.BatchAdapter):
 
     def write(self, order: Order, after: Sequence[str], token: str) -> str:
         queue = order.spec.queue or order.spec.environ.get("SBATCH_PARTITION")
-        is_rerouted = any(re.match("-p|--part|-M|--clusters", each) for each in order.options)
+        is_rerouted = any(re.match("-p|--part", each) for each in order.options)
         return script.write(order, after, [] if is_rerouted else script.kinds(self._sinfo, queue))
 
     def send(self, text: str, order: Order, ticket: Ticket) -> str:
         environ = batch.environment(order, ticket)
-        for option in (*re.findall(r"(?m)^#SBATCH --([a-z-]+)", text), "wait", "error"):
+        for option in (*re.findall(r"(?m)^#SBATCH --([a-z-]+)", text), *_NEVER):
             for name in _OVERRIDES.get(option, option.upper().replace("-", "_")).split():
                 environ.pop(f"SBATCH_{name}", None)
         log = ticket.path("log")
         output = os.devnull if "\\" in log else log.replace("%", "%%")
-        own = ("--parsable", f"--output={output}", "--open-mode=append")
+        environ.pop("SLURM_CLUSTERS", None)
+        own = (*self._elsewhere(), "--parsable", f"--output={output}", "--open-mode=append")
         answer = commands.call_once(("sbatch", *own, ticket.path("sent")), self._seconds, environ)
         if found := re.search(r"(?m)^([0-9]+)(;\S+)?$", answer.out):
             return found[1]
@@ -115,22 +133,26 @@ class Slurm(batch.BatchAdapter):
         return found
 
     def cancel(self, natives: Sequence[str]) -> None:
-        answer = commands.call(("scancel", *natives), self._seconds, environ=_environment())
+        answer = commands.call(
+            ("scancel", *self._elsewhere(), *natives), self._seconds, environ=_environment()
+        )
         if answer.status or "error" in answer.err:
             raise answer.failure(_OUTAGE)
 
     def _ask(self, *words: str) -> str:
+        words += self._elsewhere() if words[0] != "scontrol" else ()
         answer = commands.call(words, self._seconds, environ=_environment())
         if answer.status and "Invalid job id" not in answer.err:
             raise answer.failure(_OUTAGE)
-        return answer.out
+        return re.sub(r"\ACLUSTER: .*\n", "", answer.out)
+
+    def _elsewhere(self) -> tuple[str, ...]:
+        return (f"--clusters={place}",) if (place := self._cluster and self.site().place) else ()
 
     def _queued(self, row: Sequence[str]) -> Seen:
         native, word, why, code, submit, start, end, nodes, each, total, restarts, *rest = row
         user, account, command, name = rest
-        raw = int(code) if code.isdecimal() else 0
-        signal = raw & 0x7F
-        job = self._listed(native, word, why, 128 + signal if signal else raw >> 8, start, end)
+        job = self._listed(native, word, why, _status(code), start, end)
         counts = (re.search(r"gpu[^,]*[:=]([0-9]+)(?:,|$)", text) for text in (each, total))
         per_node, in_all = (found and found[1] for found in counts)
         asks = f"{nodes} x {per_node}" if per_node and nodes != "1" else per_node or in_all or ""
@@ -158,9 +180,7 @@ class Slurm(batch.BatchAdapter):
         for row in (line.split("\x1f") for line in text.split("\n")):
             if len(row) == 9 and row[0] in natives:
                 native, word, code, submit, start, end, user, account, name = row
-                status, _, signal = code.partition(":")
-                number = 128 + int(signal) if signal.strip("0") else int(status or 0)
-                job = self._listed(native, word.partition(" ")[0], "", number, start, end)
+                job = self._listed(native, word.partition(" ")[0], "", _status(code), start, end)
                 listed = Listed(
                     name=name, user=user, account=account or None, submit=_moment(submit), **job
                 )
@@ -202,11 +222,18 @@ def _is_hold(why: str) -> bool:
     return bool(re.search("(?i)held|NeverSatisfied|Invalid|BadConstraints|PerJob|^Partition", why))
 
 
+def _status(code: str) -> int:
+    """`STATUS:SIGNAL`, which squeue before 23.02 gives as one number, as `wait` has it."""
+    numbers = [int(each) for each in re.findall("[0-9]{1,10}", code)] or [0]
+    status, signal = numbers[:2] if numbers[1:] else (numbers[0] >> 8, numbers[0] & 0x7F)
+    return 128 + signal if signal else status
+
+
 def _moment(text: str) -> float | None:
     return float(text) if text.isdecimal() and int(text) else None
 
 
 def _environment() -> dict[str, str]:
     """These programs take filters and formats from variables, too."""
-    prefixes = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
+    prefixes = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SLURM_CLUSTERS")
     return {k: v for k, v in os.environ.items() if not k.startswith(prefixes)} | VARIABLES

@@ -1,0 +1,140 @@
+"""What has become of jobs on one site: the engine's word, joined with their tickets."""
+
+import os
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpurail.base.errors import InputError
+from gpurail.base.host import user_name
+from gpurail.base.text import printable
+from gpurail.broker.messages import JobState, Listed
+from gpurail.launch.engines import TICKET
+from gpurail.schedulers.adapter import Adapter, Seen, ending
+from gpurail.schedulers.commands import SchedulerError
+from gpurail.schedulers.engine import has_ended
+from gpurail.schedulers.profiles import BATCH_ENGINES, TITLES, EngineName
+from gpurail.schedulers.tickets import Site, Ticket
+
+FORGOTTEN = "no longer knows it, and it left no exit status"
+_NEVER_SEEN_S = 3600  # after which a submission without a reply counts as lost
+
+
+class Found(NamedTuple):
+    """`native` is None unless the engine lists this very job, and not another of its number."""
+
+    job: Listed
+    ticket: Ticket | None
+    native: str | None = None
+
+
+class Tracker:
+    def __init__(
+        self, adapter: Adapter, engine: EngineName, site: Site, known: Sequence[Ticket]
+    ) -> None:
+        self._adapter, self._site, self._title = adapter, site, TITLES[engine]
+        self._is_batch = engine in BATCH_ENGINES
+        self._tickets = [each for each in known if each.site == site]
+        # The newest of a name wins, since an engine may give a number out again.
+        self._by_name = {name: each for each in self._tickets for name in each.names}
+
+    def ticket_of(self, name: str) -> Ticket | None:
+        return self._by_name.get(name)
+
+    def open(self) -> list[str]:
+        """Never the job that this process is part of."""
+        own = os.environ.get(TICKET)
+        return [each.lasting_name for each in self._tickets if not each.last and each.folder != own]
+
+    def look(self, names: Sequence[str] = ()) -> list[Found]:
+        """Without names, all the user's jobs. A batch engine can run a job again after its end."""
+        wanted = [(n, self._by_name.get(n)) for n in names] or [
+            (t.lasting_name, t) for t in self._tickets
+        ]
+        is_due = not names or any(not ticket or not ticket.last for _, ticket in wanted)
+        try:
+            seen = self._ask(wanted, not names) if is_due or self._is_batch else {}
+        except SchedulerError:
+            if is_due:
+                raise
+            seen = {}
+        found = [
+            self._joined(name, ticket, seen.get(ticket.native if ticket else name))
+            for name, ticket in wanted
+        ]
+        taken = {each.native for each in found}
+        others = (each for each in seen.values() if each.native not in taken and not names)
+        return found + [Found(each.job, None, each.native) for each in others]
+
+    def as_last_known(self, names: Sequence[str], reason: str) -> list[Listed]:
+        wanted = [(n, self._by_name.get(n)) for n in names] or [("", t) for t in self._tickets]
+        return [(t and t.last) or self._unknown(t, name, reason) for name, t in wanted]
+
+    def _ask(self, wanted: Sequence[tuple[str, Ticket | None]], and_own: bool) -> dict[str, Seen]:
+        here = self._adapter.site().cluster
+        if self._is_batch and self._site.cluster != here:  # they may share a home folder
+            raise SchedulerError(f"it is on cluster {self._site.cluster}, and this is {here}")
+        unsent = {t.token: t for _, t in wanted if t and not t.native and not t.last}
+        natives = [t.native if t else n for n, t in wanted if not (t and t.last and and_own)]
+        seen = self._adapter.look(list(filter(None, natives)), and_own=and_own or bool(unsent))
+        for each in seen:
+            if ticket := unsent.get(each.token):
+                ticket.native = each.native
+                ticket.save()
+        return {each.native: each for each in seen}
+
+    def _joined(self, name: str, ticket: Ticket | None, seen: Seen | None) -> Found:
+        is_other = bool(seen and ticket and seen.token not in ("", ticket.token))
+        if seen and (not ticket or (is_other and name != ticket.lasting_name)):
+            return Found(seen.job, None, seen.native)
+        if not ticket:
+            raise InputError(
+                f"{self._title} knows no job '{printable(name[:80])}'. `gpurail jobs` lists yours."
+            )
+        seen = None if is_other else seen
+        if ticket.last and seen and seen.token and seen.job.state in ("queued", "running"):
+            ticket.reopen()
+        job = ticket.last or self._settled(ticket, seen.job if seen else self._by_itself(ticket))
+        return Found(job, ticket, seen.native if seen else None)
+
+    def _settled(self, ticket: Ticket, job: Listed) -> Listed:
+        log = ticket.path("log") if self._is_batch else None
+        job = replace(job, id=ticket.id, name=ticket.name, asks=ticket.asks, log=log)
+        job = replace(job, submit=ticket.submit, account=job.account or ticket.account)
+        if job.state == "failed" and ticket.is_cancelled:
+            job = replace(job, state="cancelled", reason="it was cancelled")
+        elif job.state == "failed" and job.reason == ending(job.status):
+            # A launcher gives the status of whichever rank ended last, or highest.
+            status, _ = ticket.number("failure") or (job.status, 0)
+            job = replace(job, status=status, reason=ending(status))
+        if has_ended(job):
+            ticket.close(job := replace(job, end=job.end or time.time()))
+        return job
+
+    def _by_itself(self, ticket: Ticket) -> Listed:
+        """A job that the engine does not list."""
+        job = self._unknown(ticket, "", f"{self._title} {FORGOTTEN}")
+        status, end = ticket.number("status") or (None, None)
+        if status is not None:
+            state: JobState = "failed" if status else "succeeded"
+            reason = ending(status) if status else ""
+            return replace(job, state=state, reason=reason, status=status, end=end)
+        if ticket.is_cancelled:
+            return replace(job, state="failed")
+        if not ticket.native and time.time() - ticket.submit > _NEVER_SEEN_S:
+            return replace(job, state="failed", reason=f"{self._title} never took it")
+        return job if ticket.native else replace(job, reason="its submission got no reply")
+
+    def _unknown(self, ticket: Ticket | None, name: str, reason: str) -> Listed:
+        return Listed(
+            id=ticket.id if ticket else self._site.id_of(name),
+            name=ticket.name if ticket else "",
+            user=user_name() if ticket else "",
+            account=ticket.account if ticket else None,
+            state="unknown",
+            reason=reason,
+            asks=ticket.asks if ticket else "",
+            submit=ticket.submit if ticket else None,
+        )
