@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -31,3 +32,8 @@ def cost(command: Sequence[str], variables: Mapping[str, str] | None = None) -> 
     starter = (sys.executable, "-S", "-c", _STARTER, *command)
     figures = subprocess.check_output(starter, env={**os.environ, **(variables or {})})
     return Cost(*map(float, figures.split()))
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the process's own clock, which is far finer than the ticks in /proc."""
+    return time.clock_gettime(~pid << 3 | 2)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 import gpurail
+from bench.cost import cpu_seconds
 from bench.verdict import verdict
 from tests.stand_in.driver import BUSY_WATTS, IDLE_WATTS
 from tests.stand_in.machines import JOB, Node
@@ -43,9 +44,9 @@ def run(node: Node | None) -> None:
     ours = subprocess.Popen(["gpurail", "run", "-q", ranks, "--visible=own", "--", *job])
     peer = subprocess.Popen([sys.executable, "-c", NVITOP, str(ours.pid)], stdin=subprocess.PIPE)
     time.sleep(SETTLE_S)
-    before = [_cpu_seconds(each.pid) for each in (ours, peer)]
+    before = [cpu_seconds(each.pid) for each in (ours, peer)]
     time.sleep(MEASURE_S)
-    used = [_cpu_seconds(each.pid) - then for each, then in zip((ours, peer), before, strict=True)]
+    used = [cpu_seconds(each.pid) - then for each, then in zip((ours, peer), before, strict=True)]
     sizes = [psutil.Process(each.pid).memory_info().rss for each in (ours, peer)]
     peer.communicate()
     if ours.wait() or peer.returncode:
@@ -67,8 +68,3 @@ def _accuracy(worked_s: float, *, knows_power: bool) -> None:
     if knows_power:
         worst = max(abs(gpu["energy_j"] / joules - 1) for gpu in job["gpus"])
         verdict("worst error in energy", 100 * worst, 3, "%")
-
-
-def _cpu_seconds(pid: int) -> float:
-    """From the process's own clock, which is far finer than the ticks in /proc."""
-    return time.clock_gettime(~pid << 3 | 2)

@@ -9,8 +9,10 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+import yaml
 
 import gpurail
+from bench.cost import cpu_seconds
 from bench.verdict import verdict
 from gpurail.schedulers.kubernetes.client import DRA, Client
 from gpurail.topology import links
@@ -19,6 +21,7 @@ from tests.stand_in import vendor_drivers
 
 ROUNDS, SETTLE_S, MEASURE_S = 15, 10, 120
 _KUBE_UP = Path(__file__).parents[1] / "tests/engines/kube-up"
+_VENDORS = _KUBE_UP.with_name("gb300-vendors.yaml")
 _CORE = "/api/v1/namespaces/default"
 _TEMPLATES = f"{DRA}/namespaces/default/resourceclaimtemplates"
 
@@ -50,7 +53,8 @@ def _scheduling(client: Client) -> None:
     for first, nodes in ((0, 10), (10, 100)):
         for name in (f"node-{number}" for number in range(first, nodes)):
             client.send("POST", "/api/v1/nodes", vendor_drivers.node(name))
-            theirs = vendor_drivers.gpus(topology, name), vendor_drivers.dranet(topology, name)
+            described = yaml.safe_load_all(_VENDORS.read_text().replace("gb300-1", name))
+            theirs = [each for each in described if each["kind"] == "ResourceSlice"]
             for each in (*theirs, *dra.slices(links.pairs(topology.machine), name)):
                 client.send("POST", f"{DRA}/resourceslices", each)
         for count in (1, 4):
@@ -96,24 +100,14 @@ def _agent(client: Client, folder: str) -> None:
         ["gpurail", "site", "kubernetes", *flags], stderr=subprocess.DEVNULL
     ) as agent:
         time.sleep(SETTLE_S)
-        before = _cpu_seconds(agent.pid)
+        before = cpu_seconds(agent.pid)
         time.sleep(MEASURE_S)
-        used, size = _cpu_seconds(agent.pid) - before, agent.memory_info().rss
+        used, size = cpu_seconds(agent.pid) - before, agent.memory_info().rss
         agent.terminate()
     (published,) = client.items(f"{DRA}/resourceslices", fieldSelector="spec.nodeName=own")
     print(f"The idle agent, with {len(published['spec']['devices'])} links, over {MEASURE_S} s")
     verdict("memory", size / 1e6, 80, " MB")
     verdict("share of one core", 100 * used / MEASURE_S, 0.1, "%")
-
-
-def _cpu_seconds(pid: int) -> float:
-    return (
-        sum(
-            int(each.read_text().split()[0])
-            for each in Path(f"/proc/{pid}/task").glob("*/schedstat")
-        )
-        / 1e9
-    )
 
 
 if __name__ == "__main__":

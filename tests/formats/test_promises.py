@@ -19,6 +19,7 @@ from gpurail.broker import job_files, rules_file
 from gpurail.broker.store import Store
 from gpurail.dask import documents
 from gpurail.dask.folder import Folder
+from gpurail.plugins.hardware import Hardware
 from gpurail.schedulers import tickets
 from gpurail.topology.snapshot import snapshot
 from gpurail.usage import ledger
@@ -130,6 +131,12 @@ def test_a_ticket_and_a_labs_job_of_version_1_open_whole():
     assert gpurail.wait("slurm:hpc:7") == 3
     text = (HERE / "lab-job-v1.json").read_text()
     assert json.loads(to_json(from_json(text, lab_allocation.Held))) == json.loads(text)
+
+
+def test_an_agents_nics_of_version_1_open_whole(node):
+    (node.tree.root / "class/infiniband/mlx5_3").unlink()
+    hardware = Hardware(load_settings(), shutil.copy(HERE / "nics-v1.json", "."))
+    assert "mlx5_9" in [nic.name for nic in hardware.changed().nics]
 
 
 def test_config_version_1_opens_whole():

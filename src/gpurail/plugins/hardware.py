@@ -57,12 +57,10 @@ class Hardware:
         return nic.pci_id == ":".join(sysfs.read(f"{folder}/{n}")[2:] for n in ("vendor", "device"))
 
     def _read_signs(self) -> object:
-        root, found = self._settings.sysfs, []
+        root, found = self._settings.sysfs, list[tuple[str, ...]]()
         for name in sysfs.entries(verbs := f"{root}/class/infiniband"):
             for port in sysfs.entries(ports := f"{verbs}/{name}/ports"):
-                found.append(
-                    (name, *(sysfs.read(f"{ports}/{port}/{n}") for n in ("state", "rate")))
-                )
+                found.append((name, sysfs.read(f"{ports}/{port}/state")))
         for name in sysfs.entries(f"{root}/class/net"):
             if name.startswith("hsn"):  # Slingshot's
                 found.append((name, sysfs.read(f"{root}/class/net/{name}/operstate")))
