@@ -1,18 +1,21 @@
 PYTHON ?= python3
 VENV := .venv
+ENGINES := .venv/engines
+# Tests often wait, so there is one more than there are CPUs.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
 # pip compiles nothing, so Python keeps the bytecode of just what gets imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format test-engines test-gpu bench lock clean
+.PHONY: demo test lint format engines-python test-engines test-gpu bench lock clean
 
 demo: $(VENV)/.demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
 
 test: lint
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -n $(WORKERS) --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -24,9 +27,13 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
-test-engines: $(VENV)/.dev $(VENV)/.engines
+# In an environment of their own, so that RAPIDS does not slow the other tests.
+engines-python:
+	$(MAKE) --no-print-directory VENV=$(ENGINES) $(ENGINES)/.dev $(ENGINES)/.engines $(ENGINES)/.torch
+
+test-engines: engines-python
 	tests/engines/install
-	$(BIN)/pytest -q -n 4 --dist loadgroup -m engine --no-skips
+	$(ENGINES)/bin/pytest -q -n $(WORKERS) --dist loadgroup -m engine --no-skips
 
 test-gpu: $(VENV)/.dev $(VENV)/.gpu
 	$(BIN)/pytest -q -m gpu --no-skips -rP
@@ -59,6 +66,12 @@ $(VENV)/.run: requirements/run.lock pyproject.toml | $(BIN)/python
 	$(PIP) -r $<
 	$(PIP) --no-deps -e .
 	@$(BIN)/python -m compileall -q src
+	@touch $@
+
+# The CPU build is enough, and is not in the lock files because its name differs by index.
+# Where pip's index has only the large CUDA build, point PIP_EXTRA_INDEX_URL at PyTorch's CPU one.
+$(VENV)/.torch: $(VENV)/.engines
+	$(PIP) torch==2.13.0
 	@touch $@
 
 $(VENV)/.%: requirements/%.lock $(VENV)/.run

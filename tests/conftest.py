@@ -1,4 +1,4 @@
-import json
+import contextlib
 import os
 import uuid
 from pathlib import Path
@@ -21,6 +21,7 @@ FOREIGN = (
     *("APPTAINERENV_", "SINGULARITYENV_", "TORCHELASTIC_", "COLUMNS", "WSL_", "GLOO_", "RAPIDS_"),
     *("DASK_", "NOMAD_", "KUBE", "SBATCH_", "LSF_"),
 )
+_sites, _running = {}, contextlib.ExitStack()
 
 
 def pytest_addoption(parser):
@@ -62,34 +63,44 @@ def libraries(tmp_path_factory):
     return driver.build(tmp_path_factory.mktemp("libraries"))
 
 
-def _real_site(start, libraries, factory, *options, **settings):
-    """Tests that share one say so with `xdist_group`, and so run in one process."""
-    if os.geteuid():
-        pytest.skip("needs root: run make test-engines")
-    return start(libraries, factory.mktemp(start.__name__), *options, **settings)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Tests share a real site within their `xdist_group`. After it, that would only take CPU."""
+    try:
+        return (yield)
+    finally:
+        groups = [each and each.get_closest_marker("xdist_group") for each in (item, nextitem)]
+        if groups[0] != groups[1]:
+            _sites.clear()
+            _running.close()
 
 
-@pytest.fixture(scope="session")
-def slurm(libraries, tmp_path_factory):
-    with _real_site(
-        sites.slurm, libraries, tmp_path_factory, "--accounting", SLURM_UP_SHARDS="yes"
-    ) as site:
-        yield site
+@pytest.fixture
+def real_site(libraries, tmp_path_factory):
+    def shared(start, *options, **settings):
+        if os.geteuid():
+            pytest.skip("needs root: run make test-engines")
+        if start not in _sites:
+            folder = tmp_path_factory.mktemp(start.__name__)
+            _sites[start] = _running.enter_context(start(libraries, folder, *options, **settings))
+        return _sites[start]
+
+    return shared
 
 
-@pytest.fixture(scope="session")
-def kubernetes(libraries, tmp_path_factory):
-    with _real_site(sites.kubernetes, libraries, tmp_path_factory) as site:
-        gpus = {"nvidia.com/gpu": "4"}
-        change = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
-        site.kubectl("patch", "node", "n1", "--subresource=status", "-p", change)
-        yield site
+@pytest.fixture
+def slurm(real_site):
+    return real_site(sites.slurm, "--accounting", SLURM_UP_SHARDS="yes")
 
 
-@pytest.fixture(scope="session")
-def nomad(libraries, tmp_path_factory):
-    with _real_site(sites.nomad, libraries, tmp_path_factory) as site:
-        yield site
+@pytest.fixture
+def kubernetes(real_site):
+    return real_site(sites.kubernetes)
+
+
+@pytest.fixture
+def nomad(real_site):
+    return real_site(sites.nomad)
 
 
 @pytest.fixture

@@ -72,7 +72,7 @@ class Site:
 
     @contextlib.contextmanager
     def server_down(self):
-        """The new API server is outside the test's own processes, and ends with the session."""
+        """The new API server is outside the test's own processes, and ends with the site."""
         state = self.folder / "kube"
         os.kill(int((state / "kube-apiserver.pid").read_text()), signal.SIGKILL)
         yield
@@ -153,10 +153,9 @@ def slurm(libraries, folder, *options, **settings):
 
 
 @contextlib.contextmanager
-def kubernetes(libraries, folder, node=None, kubelet="n1"):
-    node = node or machines.server(machines.Node(libraries, folder))
-    command = (HERE / "kube-up", folder)
-    command += ("--", HERE / "kubelet-up", folder, kubelet) if kubelet else ()
+def kubernetes(libraries, folder):
+    node = machines.server(machines.Node(libraries, folder))
+    command = (HERE / "kube-up", folder, "--", HERE / "kubelet-up", folder, "n1")
     with inside(folder, command) as (variables, enter):
         flags = (
             f"--image={IMAGE}",
@@ -167,6 +166,9 @@ def kubernetes(libraries, folder, node=None, kubelet="n1"):
         )
         site = Site("kubernetes", node, variables, enter, flags)
         site.folder = folder
+        gpus = {"nvidia.com/gpu": "4"}
+        change = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
+        site.kubectl("patch", "node", "n1", "--subresource=status", "-p", change)
         yield site
         for server in site.servers:
             server.kill()

@@ -181,6 +181,24 @@ def test_amd_with_xgmi_and_slingshot(bare_node):
     assert "HIP_VISIBLE_DEVICES" not in rank
 
 
+def test_an_mi250s_second_die_tells_no_power_and_far_peers_are_no_links(bare_node):
+    tree = bare_node.tree
+    tree.add_node(0, [0])
+    for n in range(3):
+        die = tree.add_amd_gpu(
+            n, [f"0000:{n}0:01.0", f"0000:{n}1:00.0"], peers=[m for m in range(3) if m != n]
+        )
+    tree.write(die / "hwmon/hwmon0", power1_average=0)
+    tree.write(
+        "class/kfd/kfd/topology/nodes/2/io_links/0",
+        properties="type 11\nnode_to 0\nmax_bandwidth 0",
+    )
+    tree.write(die / "ras", umc_err_count="ue: 2\nce: 7")
+    gpu = as_json("topo")["gpus"][2]
+    assert (gpu["power_w"], gpu["peers"]) == (None, {"0000:11:00.0": 100})
+    assert gpu["fault"] == "uncorrected memory errors since its driver loaded: 2"
+
+
 def test_an_old_pynvml_is_named(node):
     Path("sitecustomize.py").write_text("import pynvml; del pynvml.nvmlDeviceGetNumaNodeId")
     result = gpurail("topo", env={"PYTHONPATH": Path.cwd()})

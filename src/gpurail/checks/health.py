@@ -98,11 +98,13 @@ def memory_errors(subject: Subject) -> Iterator[Finding]:
     yield from _unless_known(subject, lambda gpu: gpu.memory_errors)
     for gpu in subject.machine.gpus:
         if gpu.memory_errors or gpu.remap_failed:
-            tool = "rocm-smi --gpureset -d" if gpu.vendor == "amd" else "nvidia-smi --gpu-reset -i"
-            reset = (
-                f"End its jobs and, as root, run `{tool} {gpu.index}`. If errors "
-                "return, replace it."
+            # amdgpu keeps its count through a reset.
+            cure = (
+                "restart the machine"
+                if gpu.vendor == "amd"
+                else f"run `nvidia-smi --gpu-reset -i {gpu.index}`"
             )
+            reset = f"End its jobs and, as root, {cure}. If errors return, replace it."
             yield found(
                 "error",
                 f"{gpu.label}: {gpu.fault}.",

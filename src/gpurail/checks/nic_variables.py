@@ -24,6 +24,10 @@ _RDMA_NAME = re.compile(r"mlx|cxi|rdma|efa|bnxt_re|irdma|hfi|roce|ibp")
 def check(subject: Subject) -> Iterator[Finding]:
     machine, environ = subject.machine, subject.environ
     interfaces = sysfs.entries(f"{subject.sysfs}/class/net") if machine.is_live else []
+    if environ.get("FI_EFA_IFACE") == "":
+        yield found(
+            "error", "FI_EFA_IFACE is set, but empty.", "libfabric aborts.", "unset FI_EFA_IFACE"
+        )
     for variable in (name for name in _VARIABLES if environ.get(name, "all") not in ("", "all")):
         if not machine.is_live and not (
             machine.lists_nics and all(n.is_named for n in machine.nics)
@@ -33,8 +37,11 @@ def check(subject: Subject) -> Iterator[Finding]:
         yield from _one(subject, variable, environ[variable], interfaces)
     for variable in (name for name in _SOCKET_VARIABLES if interfaces and environ.get(name)):
         value = environ[variable]
-        names = value.lstrip("=").split(",")
-        if value[0] != "^" and not any(each.startswith(tuple(names)) for each in interfaces):
+        names, is_exact = value.lstrip("=").split(","), value[0] == "=" or variable[:4] == "GLOO"
+        named = (
+            each in names if is_exact else each.startswith(tuple(names)) for each in interfaces
+        )
+        if value[0] != "^" and not any(named):
             yield found(
                 "error",
                 f"{variable}={value} names no network interface here.",
@@ -46,7 +53,8 @@ def check(subject: Subject) -> Iterator[Finding]:
 def _one(subject: Subject, variable: str, value: str, interfaces: list[str]) -> Iterator[Finding]:
     machine, topology = subject.machine, subject.topology
     setting, is_exclusion = f"{variable}={value}", value.startswith("^")
-    is_prefix = variable == "NCCL_IB_HCA" and "=" not in value[:2]
+    is_prefix = variable in ("NCCL_IB_HCA", "FI_VERBS_DEVICE_NAME") and "=" not in value[:2]
+    yield from _only_newer(variable, value)
     names = [
         each.partition(":")[0].strip() for each in value.lstrip("^=").split(",") if each.strip()
     ]
@@ -91,6 +99,20 @@ def _one(subject: Subject, variable: str, value: str, interfaces: list[str]) -> 
             "Their traffic takes a longer way, and shares a NIC while others idle.",
             mend,
         )
+
+
+def _only_newer(variable: str, value: str) -> Iterator[Finding]:
+    cost, names = "An older one finds no such device.", value.split(",")
+    is_portless = any(_RDMA_NAME.match(name) and ":" not in name for name in names)
+    if variable == "UCX_NET_DEVICES" and (is_portless or value[0] == "^"):
+        yield found(
+            "warning",
+            f"{variable}={value} needs UCX 1.21.",
+            cost,
+            "List each NIC with its port, as in mlx5_0:1.",
+        )
+    if variable == "FI_VERBS_DEVICE_NAME" and names[1:]:
+        yield found("warning", f"{variable}={value} needs libfabric 2.6.", cost, "Name one NIC.")
 
 
 def _is_meant(nic: Nic, name: str, is_prefix: bool) -> bool:

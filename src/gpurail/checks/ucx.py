@@ -10,7 +10,7 @@ _WHOLE_ALLOCATIONS = "UCX_MEMTYPE_REG_WHOLE_ALLOC_TYPES"
 _PREFER_SYSTEM = "RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY"
 _FIRST_WITH_THAT_DEFAULT = (1, 12)
 _VERBS_TRANSPORT = re.compile(r"\b(?:rc|ud|dc)_(?:verbs|mlx5)|\bsrd\b")
-_TCP_ONLY = "UCX runs over TCP, at a fraction of the fabric's bandwidth."
+_TCP_ONLY = "UCX can use only TCP, which is far slower, and needs its interface in UCX_NET_DEVICES."
 
 
 def infiniband(subject: Subject) -> Iterator[Finding]:

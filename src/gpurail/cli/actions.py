@@ -12,7 +12,7 @@ def choose(
     """None once it has printed the help."""
     name = arguments[0] if arguments else "--help"
     if name in ("--help", "-h"):
-        listing = "".join(f"  {action:10}{about}\n" for action, about in actions.items())
+        listing = "".join(f"  {action:12}{about}\n" for action, about in actions.items())
         emit(
             f"usage: gpurail {command} ACTION [options]\n\n{purpose}\n\n"
             f"{listing}\n`gpurail {command} ACTION --help` lists an action's options.\n"

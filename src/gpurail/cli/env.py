@@ -10,7 +10,7 @@ from gpurail.cli.options import Parser
 from gpurail.cli.output import emit, say, warn
 from gpurail.workspace import environment, own_wheel, recipe
 
-_ACTIONS = {"create": "make a RAPIDS environment, or bring one up to date"}
+ACTIONS = {"create": "make a RAPIDS environment, or bring one up to date"}
 _DESCRIPTION = """\
 Make a RAPIDS environment with gpurail, JupyterLab and the Dask and GPU
 dashboards, and register its Jupyter kernel. Running it again is safe: what you
@@ -22,7 +22,7 @@ _EXAMPLES = """\
 
 
 def main(arguments: Sequence[str]) -> int:
-    if not choose("env", "Environments for RAPIDS, Dask and JupyterLab.", _ACTIONS, arguments):
+    if not choose("env", "Environments for RAPIDS, Dask and JupyterLab.", ACTIONS, arguments):
         return 0
     flags = _parser().read(arguments[1:])
     names = recipe.Recipe.__struct_fields__

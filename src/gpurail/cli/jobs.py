@@ -43,6 +43,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
     ended, running, queued = ([job for job in jobs if _stage(job) == n] for n in range(3))
+    ended.sort(key=lambda job: job.end or 0)
     shown = (
         [*ended, *running, *queued]
         if is_whole

@@ -19,7 +19,7 @@ from gpurail.cli.output import emit, emit_json, say, warn
 from gpurail.placement.request import Request
 from gpurail.workspace import lab
 
-_ACTIONS = {
+ACTIONS = {
     "up": "start JupyterLab on a host or in a job, or rejoin it, and open it here",
     "down": "stop that JupyterLab, and close the tunnel",
 }
@@ -34,7 +34,7 @@ _UP_EXAMPLES = """\
 
 
 def main(arguments: Sequence[str]) -> int:
-    action = choose("lab", "JupyterLab on a remote machine, in your browser.", _ACTIONS, arguments)
+    action = choose("lab", "JupyterLab on a remote machine, in your browser.", ACTIONS, arguments)
     return (_up if action == "up" else _down)(arguments[1:]) if action else 0
 
 

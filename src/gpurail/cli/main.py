@@ -27,6 +27,7 @@ COMMANDS = {
     "lab": "start or stop JupyterLab on a remote machine, through one ssh connection",
     "env": "make a RAPIDS environment, with JupyterLab and a kernel",
     "site": "set up a machine or a cluster for all its users",
+    "completion": "print the lines that let a shell complete gpurail",
 }
 BAD_INPUT, FAILURE, RUN_FAILURE = 2, 1, 125
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -62,7 +63,7 @@ def _without_command(word: str) -> int:
     if word in ("--version", "-V"):
         emit(f"gpurail {gpurail.__version__}\n")
     elif word in ("--help", "-h", "help"):
-        listing = "".join(f"  {name:8}{purpose}\n" for name, purpose in COMMANDS.items())
+        listing = "".join(f"  {name:12}{purpose}\n" for name, purpose in COMMANDS.items())
         emit(
             "usage: gpurail COMMAND [options]\n\n"
             "Put every GPU job on the right GPU, NIC and cores, and show what it did with them.\n\n"

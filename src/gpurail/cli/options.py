@@ -2,11 +2,18 @@
 
 import argparse
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from gpurail.base import procfs
 from gpurail.base.errors import InputError, suggest
+
+ASK = "\0"  # as an argument, which no shell can pass, it makes a command give up its parser
+
+
+class Asked(Exception):
+    def __init__(self, parser: "Parser") -> None:
+        self.parser = parser
 
 
 class Parser(argparse.ArgumentParser):
@@ -22,12 +29,22 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,  # a later flag could make an abbreviation in a script ambiguous
         )
 
+    @property
+    def flags(self) -> Mapping[str, argparse.Action]:
+        return self._option_string_actions
+
+    @property
+    def takes_a_command(self) -> bool:
+        return any(each.nargs == argparse.REMAINDER for each in self._actions)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.removeprefix('argument ')}. See `{self.prog} --help`.")
 
     def read(self, arguments: Sequence[str], *, intermixed: bool = True) -> argparse.Namespace:
-        known = self._option_string_actions
-        arguments = _with_values_joined(arguments) if "--option" in known else arguments
+        if ASK in arguments:
+            raise Asked(self)
+        known = self.flags
+        arguments = self._with_options_joined(arguments) if "--option" in known else arguments
         parse = self.parse_known_intermixed_args if intermixed else self.parse_known_args
         values, rest = parse(arguments)
         if rest and (flag := rest[0].partition("=")[0]).startswith("-") and flag not in known:
@@ -35,6 +52,18 @@ class Parser(argparse.ArgumentParser):
         if rest:
             self.error(f"unexpected '{rest[0]}'")
         return values
+
+    def _with_options_joined(self, arguments: Sequence[str]) -> list[str]:
+        """An engine's option begins with a dash, so argparse would take it for one of ours."""
+        done, left = list[str](), list(arguments)
+        while left and left[0] != "--" and (left[0][:1] == "-" or not self.takes_a_command):
+            flag = self.flags.get(word := left.pop(0))
+            has_value = flag and flag.nargs is None and left[:1] not in ([], ["--"])
+            if flag and has_value and flag.dest == "options":
+                done.append(f"--option={left.pop(0)}")
+            else:
+                done += [word, left.pop(0)] if has_value else [word]
+        return done + left
 
     def add_request(self, about_gpus: str) -> Callable[..., object]:
         """Gives the function that adds to that group."""
@@ -116,17 +145,6 @@ class Parser(argparse.ArgumentParser):
 
     def add_output(self) -> None:
         self.add_argument("-o", "--output", metavar="FILE", help="write the result to FILE")
-
-
-def _with_values_joined(arguments: Sequence[str]) -> list[str]:
-    """An engine's option begins with a dash, so argparse would take it for one of ours."""
-    words = list(arguments)
-    for place, word in enumerate(words):
-        if word == "--":
-            break
-        if word in ("-O", "--option") and words[place + 1 :][:1] not in ([], ["--"]):
-            words[place : place + 2] = [f"--option={words[place + 1]}"]
-    return words
 
 
 def users_environment() -> dict[str, str]:

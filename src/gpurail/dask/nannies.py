@@ -20,6 +20,7 @@ from gpurail.dask.folder import Folder
 from gpurail.dask.placing import LEAST_MEMORY, Place
 from gpurail.dask.worker import RailWorker
 from gpurail.launch.situation import Situation
+from gpurail.placement import variables
 
 _CLOSING_S = 4.0
 _NO_NVML = {"distributed": {"diagnostics": {"nvml": False}}}
@@ -63,8 +64,12 @@ class Nannies:
         if next(iter(self._places.values())).facts.memory_limit < LEAST_MEMORY:
             transport.configure({"distributed": {"worker": {"memory": _UNMANAGED}}})
         if options.transport != "tcp":
+            topology = self._situation.topology
+            fabric = topology.fabric if topology.machine.is_live else []
+            any_nic = variables.network(fabric, fabric).get("UCX_NET_DEVICES")
             for place in self._places.values():
-                own = place.variables.get("UCX_NET_DEVICES")
+                # Without a NIC of its own, the interface alone would shut out all the others.
+                own = place.variables.get("UCX_NET_DEVICES") or any_nic
                 place.variables.update(transport.ucx_devices(own, self._address(place).interface))
             os.environ.update(transport.ucx_devices(None, home.interface))
         # Not asyncio.run, which would wait for Dask's remaining tasks to be cancelled.
@@ -149,7 +154,8 @@ class Nannies:
 
     def _worker_config(self) -> dict[str, Any]:
         is_real = self._situation.topology.machine.is_live
-        nvml = {"distributed": {"diagnostics": {"nvml": is_real and self._wants_nvml}}}
+        is_needed = self._wants_nvml or self._orders.options.transport != "tcp"  # UCX calls it
+        nvml = {"distributed": {"diagnostics": {"nvml": is_real and is_needed}}}
         ucx = transport.ucx_config(self._orders.options.transport, on_gpu=self._report.has_cuda)
         return dask.config.merge(dask.config.config, nvml, ucx)
 

@@ -44,7 +44,7 @@ class AmdSensor:
             percent = sysfs.read_int(f"{self._device}/gpu_busy_percent")
             reading.utilization = None if percent is None else percent / 100
             reading.memory_bytes = sysfs.read_int(f"{self._device}/mem_info_vram_used")
-            reading.power_w = _hwmon(self._device, 1e6, "power1_average", "power1_input")
+            reading.power_w = _power_w(self._device)
         return reading
 
     def pids(self) -> set[int] | None:
@@ -99,7 +99,7 @@ def _describe(root: str, parts: list[_Node], nodes: list[_Node]) -> DriverGpu:
         memory_bytes=total,
         free_memory_bytes=None if total is None or used is None else total - used,
         temperature_c=_hwmon(device, 1e3, "temp1_input", "temp2_input"),
-        power_w=_hwmon(device, 1e6, "power1_average", "power1_input"),
+        power_w=_power_w(device),
         power_limit_w=_hwmon(device, 1e6, "power1_cap"),
         default_power_limit_w=_hwmon(device, 1e6, "power1_cap_default"),
         minor=first.properties.get("drm_render_minor"),
@@ -118,9 +118,15 @@ def _xgmi_peers(node: _Node, nodes: list[_Node]) -> dict[str, float]:
     for name in sysfs.entries(f"{node.folder}/io_links"):
         link = _properties(f"{node.folder}/io_links/{name}")
         if link.get("type") == _XGMI and link.get("node_to") in addresses:
-            # Older kernels leave the bandwidth at 0; one link carries at least 25 GB/s.
-            peers[addresses[link["node_to"]]] = link.get("max_bandwidth", 0) / 1000 or 25.0
-    return peers
+            peers[addresses[link["node_to"]]] = link.get("max_bandwidth", 0) / 1000
+    # A 0 is a peer that is reached through others. Older kernels give only that, and a link
+    # carries at least 25 GB/s.
+    return {pci: speed for pci, speed in peers.items() if speed} or dict.fromkeys(peers, 25.0)
+
+
+def _power_w(device: str) -> float | None:
+    """An MI250's first die tells the whole module's, and its second tells 0 or nothing."""
+    return _hwmon(device, 1e6, "power1_average", "power1_input") or None
 
 
 def _processes(root: str, node: _Node) -> tuple[GpuProcess, ...]:

@@ -1,7 +1,7 @@
 """Readings through a site's DCGM, by the cycle of `dcgmi`: group, watch, start, stop, read, free.
 
 DCGM gives one mean for each recording, which would hide idle time. So beside the job's own
-recording run short ones, end to end. `dcgmi dmon` would be simpler, but up to DCGM 4.0 its
+recording run short ones, end to end. `dcgmi dmon` would be simpler, but up to DCGM 4.1.0 its
 watches cut short the samples that are kept for everyone else on the node.
 """
 
@@ -39,7 +39,7 @@ def pace(limit_s: float | None) -> tuple[float, int]:
 
 
 class Session:
-    """Starts to record at once. Whatever fails, `close` leaves nothing in the host engine."""
+    """Starts to record at once. Whatever fails, `close` leaves no group and no recording."""
 
     def __init__(
         self, uuids: Sequence[str], limit_s: float | None, warn: Callable[[str], None]
@@ -52,6 +52,7 @@ class Session:
         self._group: str | None = None
         self._labels: list[str] = []
         self._pending = {uuid: Reading(spans=[]) for uuid in uuids}
+        self._sliced_j = dict.fromkeys(uuids, 0.0)
         try:
             self._ids = _ids(uuids)
             _sweep()
@@ -91,7 +92,11 @@ class Session:
                 if self._labels:
                     self._end_slice(begin_next=False)
                     for uuid, stats in self._stop(self._name).items():
-                        self._pending[uuid].energy_j = stats.energy_j or None
+                        # Another watcher can shorten what DCGM keeps, and so the whole's count.
+                        told, summed = stats.energy_j or 0, self._sliced_j[uuid]
+                        self._pending[uuid].energy_j = (
+                            summed if told < summed / 2 else told
+                        ) or None
             except DcgmError as error:
                 self._warn(f"{error}, so the end of this job is unmeasured")
             finally:
@@ -135,6 +140,7 @@ class Session:
         self._sliced, until = time.monotonic(), time.time()
         for uuid, stats in self._stop(label).items():
             reading, mean = self._pending[uuid], stats.utilization
+            self._sliced_j[uuid] += (stats.mean_power_w or 0) * (stats.seconds or 0)
             if mean == 0 and stats.peak_utilization:
                 mean = _TOO_LITTLE_TO_SHOW
             reading.spans = [*(reading.spans or ()), (until, mean)]

@@ -41,7 +41,7 @@ class DriverGpu(msgspec.Struct, frozen=True, kw_only=True):
     is_working: bool | None = None
     slowdown_c: float | None = None
     throttles: tuple[str, ...] | None = None
-    memory_errors: int | None = None  # uncorrected, since its last reset
+    memory_errors: int | None = None  # uncorrected
     remap_failed: bool = False
     nvlinks_down: int | None = None
     fault: str | None = None
@@ -57,7 +57,8 @@ class DriverGpu(msgspec.Struct, frozen=True, kw_only=True):
 def diagnose(gpu: DriverGpu) -> str | None:
     """Why no job should get this GPU."""
     if gpu.memory_errors:
-        return f"uncorrected memory errors since its last reset: {gpu.memory_errors}"
+        since = "its driver loaded" if gpu.vendor == "amd" else "its last reset"
+        return f"uncorrected memory errors since {since}: {gpu.memory_errors}"
     if gpu.remap_failed:
         return "it failed to remap a bad memory row"
     if gpu.slowdown_c and gpu.temperature_c and gpu.temperature_c >= gpu.slowdown_c:

@@ -77,21 +77,31 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 def load(name: str) -> Profile:
     """An engine's name is a profile too. The user's keys go over the site's."""
     values: dict[str, Any] = {"engine": name} if name in ENGINES else {}
-    known, environ = list[str](ENGINES), os.environ
-    site, user = paths.site_config(environ), paths.user_config(environ)
-    for path in (*[_SHIPPED] * (name not in ENGINES), site, user):
-        tables = read_table(path).get(PROFILES, {})
-        if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
-            raise InputError(f"{path}: each profile is a table. Begin one with [profiles.NAME].")
-        known += tables
-        values |= _checked(tables.get(name, {}), f"{path}: [profiles.{name}]", path == site)
-    if name not in known:
+    for path in _files()[name in ENGINES :]:
+        may_be_newer = path == paths.site_config(os.environ)
+        values |= _checked(_tables(path).get(name, {}), f"{path}: [profiles.{name}]", may_be_newer)
+    if not values and name not in (known := names()):
         raise InputError(
             f"--on: there is no engine or profile '{printable(name[:80])}'. {suggest(name, known)}"
         )
     if "engine" not in values:
         raise InputError(f'[profiles.{name}] names no engine. Add a line such as engine = "slurm".')
     return msgspec.convert(values, Profile)
+
+
+def names() -> list[str]:
+    return list(dict.fromkeys([*ENGINES, *(name for path in _files() for name in _tables(path))]))
+
+
+def _files() -> tuple[str, ...]:
+    return _SHIPPED, paths.site_config(os.environ), paths.user_config(os.environ)
+
+
+def _tables(path: str) -> dict[str, dict[str, Any]]:
+    tables = read_table(path).get(PROFILES, {})
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise InputError(f"{path}: each profile is a table. Begin one with [profiles.NAME].")
+    return tables
 
 
 def _checked(table: dict[str, Any], where: str, may_be_newer: bool) -> dict[str, Any]:

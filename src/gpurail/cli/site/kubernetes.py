@@ -7,7 +7,6 @@ from gpurail.base.config import load_settings
 from gpurail.base.host import node_name
 from gpurail.cli.options import Parser
 from gpurail.cli.output import say
-from gpurail.plugins.link_agent import Agent, Places
 from gpurail.topology.writers import dra
 
 _DESCRIPTION = """\
@@ -27,6 +26,8 @@ def main(arguments: Sequence[str]) -> int:
     add("--health-dir", metavar="DIR", help="keep the files `alive` and `ready` there, for probes")
     parser.add_machine()
     flags = parser.read(arguments)
+    from gpurail.plugins.link_agent import Agent, Places
+
     settings = load_settings(machine=flags.machine, sysfs=flags.sysfs)
     node = dra.checked_node(flags.node or os.environ.get("NODE_NAME") or node_name().lower())
     places = Places(os.path.abspath(flags.kubelet_dir), flags.cdi_dir, flags.health_dir)

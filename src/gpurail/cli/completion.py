@@ -1,0 +1,94 @@
+"""`gpurail completion`: the shell asks gpurail at each Tab, so its script never goes stale."""
+
+import argparse
+import contextlib
+import importlib
+from collections.abc import Iterable, Sequence
+
+from gpurail.base.errors import GpurailError
+from gpurail.cli.main import COMMANDS
+from gpurail.cli.options import ASK, Asked, Parser
+from gpurail.cli.output import emit
+
+_DESCRIPTION = "Print the lines that let a shell complete gpurail's commands and flags."
+_EXAMPLES = """\
+  gpurail completion bash >> ~/.bashrc
+  gpurail completion zsh >> ~/.zshrc
+  gpurail completion fish > ~/.config/fish/completions/gpurail.fish"""
+# Where gpurail offers nothing, each falls back on files.
+_SCRIPTS = {
+    "bash": """\
+_gpurail() { mapfile -t COMPREPLY < <(gpurail completion -- "${COMP_WORDS[@]:1:COMP_CWORD}"); }
+complete -o default -F _gpurail gpurail
+""",
+    "zsh": """\
+(( $+functions[compdef] )) || { autoload -U compinit && compinit; }
+_gpurail() { compadd -- ${(f)"$(gpurail completion -- "${(@)words[2,CURRENT]}")"} || _files; }
+compdef _gpurail gpurail
+""",
+    "fish": """\
+complete -c gpurail -a '(gpurail completion -- (commandline -opc)[2..] (commandline -ct))'
+""",
+}
+
+
+def main(arguments: Sequence[str]) -> int:
+    if arguments[:1] == ["--"]:
+        *before, begun = arguments[1:] or [""]
+        if begun == "=":  # bash makes that a word of its own
+            before, begun = [*before, begun], ""
+        with contextlib.suppress(GpurailError):
+            emit("".join(f"{each}\n" for each in _offers(before, begun) if each.startswith(begun)))
+        return 0
+    parser = Parser("completion", "SHELL", _DESCRIPTION, _EXAMPLES)
+    parser.add_argument("shell", metavar="SHELL", choices=_SCRIPTS, help=", ".join(_SCRIPTS))
+    parser.add_ignored_machine()
+    emit(_SCRIPTS[parser.read(arguments).shell])
+    return 0
+
+
+def actions_of(command: str) -> Iterable[str]:
+    return getattr(importlib.import_module(f"gpurail.cli.{command}"), "ACTIONS", ())
+
+
+def parser_of(words: Sequence[str]) -> Parser:
+    """Of a command, or of a command's action."""
+    try:
+        importlib.import_module(f"gpurail.cli.{words[0]}").main([*words[1:], ASK])
+    except Asked as asked:
+        return asked.parser
+    raise AssertionError(f"{words} has no parser")
+
+
+def _offers(before: Sequence[str], begun: str) -> Iterable[str]:
+    if not before:
+        return COMMANDS
+    if before[0] not in COMMANDS or "--" in before:
+        return ()
+    if (actions := actions_of(before[0])) and not before[1:]:
+        return actions
+    parser = parser_of(before[: 2 if actions else 1])
+    last = parser.flags.get(before[-2] if before[-1] == "=" else before[-1])
+    if last and last.nargs != 0:
+        return _values(last)
+    if begun.startswith("-"):
+        return sorted(
+            name
+            for name, flag in parser.flags.items()
+            if name[:2] == "--" and flag.help != argparse.SUPPRESS
+        )
+    return _SCRIPTS if before[0] == "completion" else ()
+
+
+def _values(flag: argparse.Action) -> Iterable[str]:
+    if flag.choices:
+        return map(str, flag.choices)
+    if flag.dest == "machine":
+        from gpurail.topology.catalog import CATALOG
+
+        return CATALOG
+    if flag.dest == "on":
+        from gpurail.schedulers import profiles
+
+        return profiles.names()
+    return ()
