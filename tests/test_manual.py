@@ -46,7 +46,8 @@ def test_each_command_has_an_example_and_takes_a_machine(way):
 
 
 def test_each_example_has_only_real_flags():
-    assert len(found := examples()) > 100
+    found = examples()
+    assert len(found) > 100
     for words in found:
         depth = 2 if actions_of(words[0]) else 1
         parser = parser_of(words[:depth])
@@ -86,7 +87,8 @@ def test_each_harmless_example_runs(monkeypatch, capfd):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (path := page.parent / target if target else page).exists(), target
+        path = page.parent / target if target else page
+        assert path.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
         assert not anchor or anchor in [
             re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings

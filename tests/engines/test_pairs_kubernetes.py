@@ -159,6 +159,10 @@ def test_gb300_pods_get_only_right_pairs_where_the_pcie_root_gives_none(cluster)
 
 def test_a_p5_job_gets_each_gpus_four_nics_in_as_many_claims_as_that_takes(cluster):
     topology = publish(cluster, "aws-p5", "p5")
+    other = cluster.gpurail(
+        "submit", "--on=kubernetes", "--image=x", "--device=A10G", "--dry-run", "true"
+    )
+    assert ("asks for no NICs" in other.stderr, "rail-link" in other.stdout) == (True, False)
     cluster.submit("--", "true")
     (claim,) = held(cluster, 1)
     assert set(pairs_in([claim])) == {
@@ -260,6 +264,7 @@ def test_the_agent_follows_the_hardware_and_writes_only_changes(cluster, librari
     assert until_links(cluster, "tray", 3)["spec"]["devices"] == whole[1:]
     tree.write(port, rate="800 Gb/sec (4X)", state="4: ACTIVE")
     before = until_links(cluster, "tray", 4)
+    tree.write("bus/pci/devices/0010:03:00.0/driver")
     (tree.root / "class/infiniband/mlx5_2").unlink()  # as when its driver moves it into a pod
     os.killpg(agent.pid, signal.SIGTERM)
     assert "mlx5_1 is down" in finish(agent, None).stderr

@@ -1,13 +1,18 @@
 """Pairs as Kubernetes and Nomad are told of them, and as a container then sees them."""
 
+import itertools
 import json
+import shutil
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 import gpurail
 from gpurail.base.config import load_settings
+from gpurail.plugins.hardware import Hardware
 from gpurail.plugins.nomad_rails import Rails, device_files
+from gpurail.topology.links import pairs
 from gpurail.topology.machine import Gpu, Machine, Nic
 from gpurail.topology.writers import dra
 from tests import helpers
@@ -73,6 +78,68 @@ def test_a_nic_that_is_down_takes_out_its_own_link_and_moves_no_other(bare_node)
     bare_node.tree.write("class/infiniband/mlx5_0/ports/1", state="1: DOWN", rate="10 Gb/sec")
     assert links() == before[1:]
     assert helpers.gpurail("topo", "--format=complexes").stdout == exported
+
+
+def on_one_switch(node, cards, functions=1):
+    """Two GPUs, each with these cards. NICs count from mlx5_0."""
+    node.tree.add_node(0, [0, 1])
+    for gpu in range(2):
+        way = [f"000{gpu}:00:00.0", f"000{gpu}:01:00.0"]
+        node.tree.add_gpu([*way, f"000{gpu}:02:00.0", f"000{gpu}:03:00.0"])
+        node.driver.add_gpu(f"000{gpu}:03:00.0")
+        for n, (card, function) in enumerate(itertools.product(range(cards), range(functions))):
+            place = [*way, f"000{gpu}:02:0{card + 1}.0", f"000{gpu}:0{card + 4}:00.{function}"]
+            node.tree.add_nic(f"mlx5_{gpu * cards * functions + n}", place)
+
+
+def take_down(node, *numbers):
+    for number in numbers:
+        node.tree.write(f"class/infiniband/mlx5_{number}/ports/1", state="1: DOWN")
+
+
+def as_the_agent_has_it(**settings):
+    hardware = Hardware(replace(load_settings(), **settings), "nics.json")
+    found = pairs(hardware.changed(), hardware.was_up)
+    return [(each.gpu.pci[:4], each.nic.name, each.is_up) for each in found]
+
+
+def test_cards_and_ports_that_were_never_cabled_are_no_faults(bare_node):
+    on_one_switch(bare_node, cards=2, functions=2)
+    take_down(bare_node, 1, 2, 3, 5, 6, 7)
+    assert [(each["nicsPerGpu"], each[NIC]) for each in links()] == [
+        (1, "0000:04:00.0"),
+        (1, "0001:04:00.0"),
+    ]
+
+
+def test_the_agent_knows_a_port_that_has_worked_from_a_spare(bare_node):
+    on_one_switch(bare_node, cards=1, functions=2)
+    as_the_agent_has_it()
+    take_down(bare_node, 0)
+    assert as_the_agent_has_it()[:2] == [("0000", "mlx5_0", False), ("0000", "mlx5_1", True)]
+
+
+def test_a_nic_in_a_pod_keeps_its_pair_and_one_without_a_driver_is_down(bare_node):
+    on_one_switch(bare_node, cards=1)
+    crossed = {"0000:03:00.0": "mlx5_1", "0001:03:00.0": "mlx5_0"}
+    as_the_agent_has_it(pairing=crossed)
+    bare_node.tree.write("bus/pci/devices/0001:04:00.0/driver")
+    for number in range(2):
+        shutil.rmtree((link := bare_node.tree.root / f"class/infiniband/mlx5_{number}").resolve())
+        link.unlink()
+    assert as_the_agent_has_it(pairing=crossed) == [
+        ("0000", "mlx5_1", True),
+        ("0001", "mlx5_0", False),
+    ]
+
+
+def test_the_agent_pairs_amd_gpus_that_the_driver_withholds_from_it(bare_node):
+    tree = bare_node.tree
+    tree.add_node(0, [0])
+    tree.add_amd_gpu(1, ["0000:00:01.0", "0000:01:00.0"])
+    tree.add_nic("mlx5_0", ["0000:00:02.0", "0000:02:00.0"])
+    tree.write("class/kfd/kfd/topology/nodes/1", properties="")
+    assert as_the_agent_has_it() == [("0000", "mlx5_0", True)]
 
 
 def test_every_gpu_and_nic_has_its_complex_and_numa_node():

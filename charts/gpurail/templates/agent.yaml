@@ -67,7 +67,10 @@ spec:
         - {name: plugin, mountPath: {{ printf "%s/plugins/link.gpurail" .Values.kubeletDir | quote }}}
         - {name: registry, mountPath: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}}
         - {name: cdi, mountPath: /host/cdi}
-        - {name: sysfs, mountPath: /host/sys, readOnly: true}
+        # Not all of it, since the cgroups that are mounted there would stay writable.
+        {{- range list "bus" "class" "devices" }}
+        - {name: sys-{{ . }}, mountPath: /host/sys/{{ . }}, readOnly: true}
+        {{- end }}
         - {name: health, mountPath: /health}
         {{- if .Values.config }}
         - {name: config, mountPath: /etc/gpurail, readOnly: true}
@@ -82,8 +85,10 @@ spec:
         hostPath: {path: {{ printf "%s/plugins_registry" .Values.kubeletDir | quote }}, type: Directory}
       - name: cdi
         hostPath: {path: {{ .Values.cdiDir | quote }}, type: DirectoryOrCreate}
-      - name: sysfs
-        hostPath: {path: {{ .Values.sysfs | quote }}, type: Directory}
+      {{- range list "bus" "class" "devices" }}
+      - name: sys-{{ . }}
+        hostPath: {path: {{ printf "%s/%s" $.Values.sysfs . | quote }}, type: Directory}
+      {{- end }}
       - name: health
         emptyDir: {medium: Memory, sizeLimit: 1Mi}
       {{- if .Values.config }}

@@ -99,6 +99,8 @@ def _addresses(cluster: Cluster) -> Iterator[Finding]:
     for driver, fix in _UPGRADES.items():
         names = {dra.NIC_ADDRESSES.get(driver, dra.GPU_ADDRESS), dra.OLD_AMD_ADDRESS}
         by_node = cluster.by_node(driver)
+        if driver in dra.NIC_ADDRESSES:  # elsewhere it may have only virtual interfaces to offer
+            by_node = {k: v for k, v in by_node.items() if k in cluster.by_node(dra.DRIVER)}
         if old := [
             node for node, all_ in by_node.items() if not any(names & d.values.keys() for d in all_)
         ]:

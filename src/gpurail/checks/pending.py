@@ -37,7 +37,11 @@ class Cluster:
         self.seen, self.claims, self.pods, self.sees_all = seen, claims, pods, sees_all
         allocations = (each.get("status", {}).get("allocation", {}) for each in claims)
         results = (r for each in allocations for r in each.get("devices", {}).get("results", ()))
-        self._taken = {(each["driver"], each["pool"], each["device"]) for each in results}
+        self._taken = {
+            (each["driver"], each["pool"], each["device"])
+            for each in results
+            if not each.get("adminAccess")
+        }
         self.by_node = functools.cache(self._by_node)
 
     def driver_of(self, name: str) -> str | None:

@@ -5,6 +5,7 @@ import argparse
 from gpurail.base.errors import InputError
 from gpurail.base.files import to_json
 from gpurail.base.host import node_name
+from gpurail.base.text import plural
 from gpurail.base.yaml_text import as_yaml
 from gpurail.cli.options import Parser
 from gpurail.cli.output import warn
@@ -45,7 +46,7 @@ def write(machine: Machine, form: str, flags: argparse.Namespace) -> str:
     )
     dra.addressed(pairs)
     if form == "complexes":
-        return to_json(dra.complexes(machine, node), indent=2).decode() + "\n"
+        return to_json(dra.complexes(links.as_built(machine), node), indent=2).decode() + "\n"
     linked = {each.gpu.id for each in pairs if each.is_up}
     if alone := [gpu for gpu in machine.gpus if gpu.id not in linked and not gpu.display]:
         warn(f"no link for {labels(alone)}. `gpurail topo` says why")
@@ -66,6 +67,11 @@ def _claim(machine: Machine, pairs: list[links.Pair], flags: argparse.Namespace)
     asked = dra_claim.devices(count, terms)
     if not pairs:
         warn("this machine has no pairs, so the claim has one NIC for each GPU. See --machine")
-    elif count > (most := len({each.gpu.id for each in pairs})):
-        warn(f"this machine has only {most} GPUs with a NIC")
+    else:
+        nics = len({each.nic.name for each in pairs if each.is_up})
+        most = len({each.gpu.id for each in pairs if each.is_up})
+        if terms.nic_driver != dra.SRIOV:
+            most = min(most, nics // terms.nics_each * terms.together)
+        if count > most:
+            warn(f"on this machine, such a claim can get only {plural(most, 'GPU')}")
     return dra_claim.template(f"rails-{count}", asked)

@@ -85,7 +85,12 @@ def _describe(root: str, parts: list[_Node], nodes: list[_Node]) -> DriverGpu:
     shared = sum(node.properties.get("unique_id") == unique_id for node in nodes) > len(parts)
     uncorrected = sysfs.read(f"{device}/ras/umc_err_count").partition("\n")[0].removeprefix("ue: ")
     partitions = tuple(
-        DriverGpu(vendor="amd", index=nodes.index(part), processes=_processes(root, part))
+        DriverGpu(
+            vendor="amd",
+            index=nodes.index(part),
+            minor=part.properties.get("drm_render_minor"),
+            processes=_processes(root, part),
+        )
         for part in parts
     )
     return DriverGpu(

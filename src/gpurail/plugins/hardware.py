@@ -6,13 +6,16 @@ import os
 import msgspec
 from msgspec.structs import replace
 
+from gpurail.base import procfs
 from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.files import load_document, to_json, write_atomically
 from gpurail.devices import sysfs
+from gpurail.topology import links
 from gpurail.topology.load import read_topology
-from gpurail.topology.machine import Machine, Nic
+from gpurail.topology.machine import Machine, Nic, Port
 from gpurail.topology.recognise import with_catalog_wiring
+from gpurail.topology.site import with_overrides
 
 FORMAT, VERSION = "gpurail-nics", 1
 
@@ -21,17 +24,23 @@ class _Memory(msgspec.Struct, frozen=True, kw_only=True):
     format: str = FORMAT
     version: int = VERSION
     nics: tuple[Nic, ...]
+    was_up: tuple[str, ...] = ()
+    boot: str = ""
 
 
 class Hardware:
-    """A NIC's driver may move it into a pod, out of sight. The file `memory` keeps its place."""
+    """The file `memory` has the NICs that have worked, even while one is hidden in a pod."""
 
     def __init__(self, settings: Settings, memory: str) -> None:
-        self._settings, self._memory = settings, memory
-        self._nics: tuple[Nic, ...] = ()
+        self._settings, self._path = settings, memory
+        self._memory = _Memory(nics=())
         self._signs: object = None
         with contextlib.suppress(OSError, InputError), open(memory, "rb") as file:
-            self._nics = load_document(file.read(), _Memory, FORMAT, VERSION).nics
+            self._memory = load_document(file.read(), _Memory, FORMAT, VERSION)
+
+    @property
+    def was_up(self) -> tuple[str, ...]:
+        return self._memory.was_up
 
     def changed(self) -> Machine | None:
         """The machine, the first time and whenever it may have changed."""
@@ -42,15 +51,24 @@ class Hardware:
         if not machine.is_live:
             return machine
         seen = {nic.pci for nic in machine.nics} | {nic.name for nic in machine.nics}
-        away = [
-            nic for nic in self._nics if not {nic.pci, nic.name} & seen and self._is_fitted(nic)
-        ]
+        unseen = (nic for nic in self._memory.nics if not {nic.pci, nic.name} & seen)
+        away = [self._as_it_is(nic) for nic in unseen if self._is_fitted(nic)]
         nics = tuple(sorted((*machine.nics, *away), key=lambda nic: (nic.pci or "", nic.name)))
-        if nics != self._nics:
-            self._nics = nics
+        # The agent's own pod has no GPU, so AMD's driver withholds them all from it.
+        gpus = (*machine.gpus, *(gpu for gpu in machine.hidden_gpus if not gpu.display))
+        machine = with_catalog_wiring(replace(machine, gpus=gpus, hidden_gpus=(), nics=nics))
+        was_up = tuple(sorted(filter(None, links.working(machine) | {*self.was_up})))
+        if (memory := _Memory(nics=nics, was_up=was_up, boot=procfs.boot())) != self._memory:
+            self._memory = memory
             with contextlib.suppress(OSError):
-                write_atomically(self._memory, to_json(_Memory(nics=nics)))
-        return with_catalog_wiring(replace(machine, nics=nics)) if away else machine
+                write_atomically(self._path, to_json(memory))
+        return with_overrides(machine, self._settings.pairing)
+
+    def _as_it_is(self, nic: Nic) -> Nic:
+        """Out of sight, it is in a pod only if it has its driver, and was seen since the boot."""
+        has_driver = os.path.exists(f"{self._settings.sysfs}/bus/pci/devices/{nic.pci}/driver")
+        is_moved = has_driver and self._memory.boot == procfs.boot()
+        return nic if is_moved else replace(nic, ports=(Port(1, "down"),))
 
     def _is_fitted(self, nic: Nic) -> bool:
         folder = f"{self._settings.sysfs}/bus/pci/devices/{nic.pci}"

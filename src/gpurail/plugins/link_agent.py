@@ -86,12 +86,16 @@ class Agent:
     def _look(self) -> None:
         if machine := self._hardware.changed():
             was_down = {each.nic.name for each in self._pairs if not each.is_up}
-            self._pairs, self._is_doubtful = dra.addressed(links.pairs(machine)), True
+            self._pairs, self._is_doubtful = (
+                dra.addressed(links.pairs(machine, self._hardware.was_up)),
+                True,
+            )
             for name in sorted(
                 {each.nic.name for each in self._pairs if not each.is_up} - was_down
             ):
                 self._log(f"{name} is down, so its links are left out")
-            complexes = to_json(dra.complexes(machine, self._node), indent=2)
+            built = links.as_built(machine, self._hardware.was_up)
+            complexes = to_json(dra.complexes(built, self._node), indent=2)
             self._files = {f"{self._plugin.folder}/complexes.json": complexes}
             self._files |= kubelet.cdi_file(self._places.cdi, self._pairs)
         for path, data in self._files.items() if self._is_doubtful else ():

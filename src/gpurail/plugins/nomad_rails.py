@@ -30,6 +30,7 @@ class Rails:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._lock = settings, threading.Lock()
         self._sensors: dict[str, Sensor | None] = {}
+        self._was_up: set[str | None] = set()
         self._read()
 
     def groups(self) -> list[Fields]:
@@ -75,11 +76,9 @@ class Rails:
 
     def _read(self) -> None:
         machine = read_topology(self._settings).machine
-        self._machine, self._pairs, self._built = (
-            machine,
-            links.pairs(machine),
-            links.as_built(machine),
-        )
+        self._was_up |= links.working(machine)
+        self._built = links.as_built(machine, self._was_up)
+        self._machine, self._pairs = machine, links.pairs(machine, self._was_up)
 
     def _offered(self) -> list[Gpu]:
         return [gpu for gpu in self._machine.devices if self._built.rail_of(gpu)]
@@ -157,6 +156,8 @@ def device_files(
         names += _SHARED_FILES[gpu.vendor]
         if (minor := minors.get(gpu.parent or gpu.id)) is not None and gpu.vendor == "nvidia":
             names.append(f"nvidia{minor}")
+        elif gpu.vendor == "amd" and gpu.parent:
+            names.append(f"dri/renderD{gpu.minor}")
         elif gpu.vendor == "amd":
             cards = sysfs.entries(f"{root}/bus/pci/devices/{gpu.pci}/drm")
             names += (f"dri/{each}" for each in cards if each.startswith(("card", "render")))

@@ -1,6 +1,7 @@
 """Rails as single pairs of one GPU and one NIC, for engines that hand out each device apart."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -31,26 +32,41 @@ def is_guess(rail: Rail) -> bool:
     return rail.confidence != "certain" and (rail.confidence != "tie" or rail.link not in _PROVEN)
 
 
-def as_built(machine: Machine) -> Topology:
-    """Paired as if every NIC were up.
+def as_built(machine: Machine, was_up: Collection[str | None] = ()) -> Topology:
+    """Paired as if every NIC that has failed were up. `was_up` are addresses known to have worked.
 
     A fault then neither gives a GPU its neighbour's NIC, nor moves other pairs, nor renames a
-    complex. A spare port on a card that is up stays out.
+    complex. Of the others that are down, these count as never cabled: a card's further ports, and
+    cards that every GPU has beside a NIC that works.
     """
-    working = {_card(nic) for nic in machine.nics if nic.usable_ports}
+    down = {nic.name for nic in machine.nics if not nic.usable_ports}
+    failed = {nic.name for nic in machine.nics if nic.name in down and nic.pci in was_up}
+    cards = {_card(nic): nic.name for nic in reversed(machine.nics)}
+    known = {_card(nic) for nic in machine.nics if nic.name in failed or nic.name not in down}
+    doubtful = {name for card, name in cards.items() if card not in known}
+    built = pair(_revived(machine, failed | doubtful))
+    if doubtful and all(
+        doubtful & {*rail.nics} and {*rail.nics} - doubtful for rail in built.rails
+    ):
+        return pair(_revived(machine, failed))
+    return built
 
-    def revived(nic: Nic) -> Nic:
-        if _card(nic) in working:
-            return nic
+
+def _revived(machine: Machine, names: Collection[str]) -> Machine:
+    def up(nic: Nic) -> Nic:
         # A port that is down tells the lowest speed that there is.
         speed = max(each.speed_gbps or 0 for each in machine.nics if each.pci_id == nic.pci_id)
         return replace(nic, ports=(Port(1, "unknown", speed or None),))
 
-    return pair(replace(machine, nics=tuple(map(revived, machine.nics))))
+    return replace(machine, nics=tuple(up(n) if n.name in names else n for n in machine.nics))
 
 
-def pairs(machine: Machine) -> list[Pair]:
-    built = as_built(machine)
+def working(machine: Machine) -> set[str | None]:
+    return {nic.pci for nic in machine.nics if nic.pci and nic.usable_ports}
+
+
+def pairs(machine: Machine, was_up: Collection[str | None] = ()) -> list[Pair]:
+    built = as_built(machine, was_up)
     gpus, nics = {gpu.id: gpu for gpu in built.gpus}, {nic.name: nic for nic in built.nics}
     is_up = {nic.name: bool(nic.usable_ports) for nic in machine.nics}
     load = Counter(name for rail in built.rails for name in rail.nics)

@@ -30,11 +30,16 @@ def devices(order: Order, vendor: str, seen: Survey) -> list[Json] | None:
             )
         order.notes.append(f"warning: this cluster has {lack}, so the job asks for no NICs")
         return None
+    if not (shape := _shape(order, seen)):
+        if not order.profile.pairs:
+            order.notes.append("no GPU of that kind has a link here, so the job asks for no NICs")
+            return None
+        shape = Shape()
     gpus = seen.devices(driver)
     is_old = vendor == "amd" and gpus and not any(dra.GPU_ADDRESS in each for each in gpus)
     terms = Terms(
         gpu=claims.gpu_request(order, vendor),
-        shape=_shape(order, seen),
+        shape=shape,
         gpu_address=dra.OLD_AMD_ADDRESS if is_old else dra.GPU_ADDRESS,
         nic_class=nic[0] if nic else None,
         nic_driver=nic[1] if nic else "dra.net",
@@ -48,23 +53,30 @@ def devices(order: Order, vendor: str, seen: Survey) -> list[Json] | None:
 
 
 def nic_class(seen: Survey, wanted: str | None = None) -> tuple[str, str] | None:
-    """Its name, which sites choose, and its driver. The plainest one selects the most NICs."""
+    """Its name, which sites choose, and its driver.
+
+    The plainest one selects the most NICs. SR-IOV's works only with a configuration.
+    """
     found = [
-        (len(text), each["metadata"]["name"], driver)
+        (
+            (driver == dra.SRIOV and not each["spec"].get("config"), len(text)),
+            each["metadata"]["name"],
+            driver,
+        )
         for each in seen.classes or ()
         for driver in dra.NIC_ADDRESSES
         if f"{driver}'" in (text := json.dumps(each["spec"].get("selectors")).replace('\\"', "'"))
         and "driver" in text
         and wanted in (None, each["metadata"]["name"])
     ]
-    # Each driver's class may select by the other's attributes, but names only itself as `driver`.
     found.sort(key=lambda each: (not seen.devices(each[2]), each[0]))
     if found:
         return found[0][1:]
     return (wanted, dra.SRIOV if "sriov" in wanted else "dra.net") if wanted else None
 
 
-def _shape(order: Order, seen: Survey) -> Shape:
+def _shape(order: Order, seen: Survey) -> Shape | None:
+    """None where there are links, but only to models that do not fit."""
     if order.profile.nics_per_gpu:
         return Shape(order.profile.nics_per_gpu)
     links = [
@@ -79,6 +91,8 @@ def _shape(order: Order, seen: Survey) -> Shape:
         for n, offer in offers.items()
         if all(offer.meets(r) is not False for r in order.requirements)
     }
+    if links and not fitting:
+        return None
     return dra_claim.usual_shape(
         Shape(each.get("nicsPerGpu", 1), each.get("gpusPerNic", 1))
         for each in links

@@ -17,9 +17,9 @@ def device(order: Order, groups: Sequence[Json] | None) -> Json:
     if order.fraction:
         raise order.refuse("a fraction of a GPU", "Ask for --gpus 1")
     profile, rails = order.profile, [each for each in groups or () if each["Vendor"] == "gpurail"]
-    has_rails = (
-        profile.pairs != "none" if profile.pairs else bool(rails) and not profile.gpu_resource
-    )
+    known = (models.offer(each["Name"], each["Name"]) for each in rails)
+    can_fit = any(all(one.meets(rule) is not False for rule in order.requirements) for one in known)
+    has_rails = profile.pairs != "none" if profile.pairs else can_fit and not profile.gpu_resource
     gpus = rails if has_rails else [each for each in groups or () if each["Type"] == "gpu"]
     name = RAIL
     if not has_rails:

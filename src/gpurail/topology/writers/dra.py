@@ -10,8 +10,8 @@ from typing import Any
 
 from gpurail.base.errors import InputError
 from gpurail.base.text import printable
-from gpurail.topology.links import Pair, as_built
-from gpurail.topology.machine import Machine
+from gpurail.topology.links import Pair
+from gpurail.topology.pairing import Topology
 
 Json = dict[str, Any]
 
@@ -72,8 +72,7 @@ def link_name(pair: Pair) -> str:
     return re.sub(r"\W", "-", f"gpu-{pair.gpu.pci}-nic-{pair.nic.pci}")
 
 
-def complexes(machine: Machine, node: str) -> Json:
-    built = as_built(machine)
+def complexes(built: Topology, node: str) -> Json:
     named = {rail.gpu: rail.complex for rail in built.rails} | built.nic_complexes
     places = [("gpu", gpu.pci, gpu.id, gpu.numa) for gpu in built.gpus]
     places += [("nic", nic.pci, nic.name, nic.numa) for nic in built.nics]

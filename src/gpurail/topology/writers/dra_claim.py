@@ -103,9 +103,9 @@ def _add_group(found: Json, gpus: Sequence[int], terms: Terms) -> None:
 
 def _link_request(slot: int, terms: Terms) -> Json:
     own, rules = f'device.attributes["{DRIVER}"]', []
-    if terms.nics_each > 1:  # or a claim that cannot be met is tried in every order of its links
-        sharers = terms.shape.gpus_per_nic
-        rules.append(f"{own}.slot{f' / {sharers}' * (sharers > 1)} == {slot}")
+    # Or a claim that cannot be met is tried in every order of its links.
+    if terms.nics_each > 1 and terms.shape.gpus_per_nic == 1:
+        rules.append(f"{own}.slot == {slot}")
     if terms.is_certain:
         rules.append(f"!{own}.guessed")
     selectors = [{"cel": {"expression": " && ".join(rules)}}]
