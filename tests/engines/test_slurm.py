@@ -119,7 +119,8 @@ def test_allocated_hours_agree_with_scontrol_and_join_what_was_metered(cluster, 
         scontrol -o show job > jobs
         gpurail report --format json"""
     result = cluster.run(script, neighbour=False, accounting=True, GPURAIL_SCHEDULER="auto")
-    report, pattern = json.loads(result.stdout), r"RunTime=00:00:(\d+).*? TRES=\S*gres/gpu=(\d+)"
+    report = json.loads(result.stdout)
+    pattern = r"RunTime=00:00:(\d+).*? (?:Alloc)?TRES=\S*gres/gpu=(\d+)"
     seconds = sum(
         int(time) * int(gpus) for time, gpus in re.findall(pattern, Path("jobs").read_text())
     )

@@ -64,7 +64,7 @@ def starts(
     """Where a launcher serves one node at a time, the node's number follows `command`."""
     if spread.launcher == "srun" and situation.engine:
         step = (f"--jobid={situation.engine.job.native}", "--job-name=gpurail-dask")
-        return nodes.side_steps(step, spread.gpus, command, environ)
+        return nodes.side_steps(lookup.version(), step, spread.gpus, command, environ)
     if spread.launcher == "mpiexec":
         return [nodes.by_mpiexec(list(spread.gpus), command, environ)]
     return nodes.by_shell(spread.launcher, list(spread.gpus), spread.home, command, environ)

@@ -21,6 +21,9 @@ _ASIDE = (
     *("--overlap", "--mem=0", "--ntasks-per-node=1", "--cpu-bind=none"),
     *("--mpi=none", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL"),
 )
+# Older Slurm refuses more GPUs per node than the job's smallest node has. In 24.11, a step that
+# asks for a total instead can wait for ever.
+_COUNTS_EACH_NODE = (23, 2, 3)
 _SLURM_ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 # A remote shell passes on no variables. Its command line is public, so only these go with it.
 _CARRIED = (
@@ -72,7 +75,11 @@ def check_launcher(launcher: str, engine: str | None) -> None:
 
 
 def side_steps(
-    job: Sequence[str], gpus: Mapping[str, int], command: Sequence[str], environ: Mapping[str, str]
+    version: tuple[int, ...],
+    job: Sequence[str],
+    gpus: Mapping[str, int],
+    command: Sequence[str],
+    environ: Mapping[str, str],
 ) -> list[Start]:
     """Slurm steps that see all the job's GPUs, given by node, and keep no other step waiting.
 
@@ -84,11 +91,12 @@ def side_steps(
         for key, value in _without_binding(environ).items()
         if key in _SLURM_ACCESS or not key.startswith(("SLURM_", "SRUN_"))
     }
-    # Slurm refuses a count per node in a job whose nodes differ, and shares out a total unevenly.
+    # Slurm shares out a total unevenly, so nodes that differ get a step each.
     if len(set(gpus.values())) == 1:
         requests = {tuple(gpus): f"--gpus-per-node={max(gpus.values())}"}
     else:
-        requests = {(node,): f"--gpus={count}" for node, count in gpus.items()}
+        flag = "--gpus-per-node" if version >= _COUNTS_EACH_NODE else "--gpus"
+        requests = {(node,): f"{flag}={count}" for node, count in gpus.items()}
     asks = any(gpus.values())
     return [
         Start(nodes, ("srun", *job, *_one_each(nodes), *[request] * asks, *_ASIDE, *command), own)

@@ -89,7 +89,7 @@ def _in_steps(orders: Orders, environ: Mapping[str, str], warn: Warn) -> list[St
     """On this node too: Slurm warns a step of the end, but kills what a script has left."""
     job = orders.subject.job
     try:
-        if lookup.version() < _SHARES_GPUS_BETWEEN_STEPS:
+        if (version := lookup.version()) < _SHARES_GPUS_BETWEEN_STEPS:
             raise SchedulerError("Slurm before 22.05 cannot share GPUs between steps")
         parts = lookup.components(job.native, heterogeneous="SLURM_HET_SIZE" in environ)
     except SchedulerError as error:
@@ -101,7 +101,7 @@ def _in_steps(orders: Orders, environ: Mapping[str, str], warn: Warn) -> list[St
         command = _command(replace(orders, subject=subject, birth=None))
         names = [f"--jobid={parts[0].id}", f"--job-name={METER_STEP}", "--cpus-per-task=1"]
         names += [f"--het-group={number}"] * (len(parts) > 1)
-        starts += nodes.side_steps(names, part.gpus, command, environ)
+        starts += nodes.side_steps(version, names, part.gpus, command, environ)
     if not starts:
         warn(f"job {job.native} holds no GPU of its own, so there is nothing to meter")
     return starts

@@ -22,7 +22,7 @@ class Component(NamedTuple):
 
 
 def version() -> tuple[int, ...]:
-    found = re.search(r"([0-9]+)\.([0-9]+)", run(("srun", "--version"), _PATIENCE_S))
+    found = re.search(r"([0-9]+)\.([0-9]+)\.([0-9]+)", run(("srun", "--version"), _PATIENCE_S))
     return tuple(map(int, found.groups())) if found else ()
 
 
