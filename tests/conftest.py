@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -22,6 +23,13 @@ FOREIGN = (
     *("DASK_", "NOMAD_", "KUBE", "SBATCH_", "LSF_"),
 )
 _sites, _running = {}, contextlib.ExitStack()
+
+
+def pytest_configure():
+    # `nohup` and `&` ignore these, and every process under test would inherit that.
+    for name in ("SIGHUP", "SIGINT", "SIGQUIT"):
+        if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
