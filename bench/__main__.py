@@ -14,6 +14,7 @@ from bench import (
     ledger,
     listing,
     meter,
+    month,
     pairing,
     pairs,
     queueing,
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "listing": listing.run,
     "pairs": pairs.run,
     "trace": trace.run,
+    "month": month.run,
     "faults": queueing.faults,
 }
 

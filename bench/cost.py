@@ -7,6 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from gpurail.base import procfs
+
 # A child starts with its parent's peak memory, so a small process starts it and reads the figures.
 _STARTER = """
 import os, sys, time
@@ -26,6 +28,18 @@ class Cost(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.wall_s:6.2f} s{self.memory_bytes / (1 << 20):6.0f} MiB"
+
+
+class Footprint(NamedTuple):
+    memory_bytes: int
+    files: int
+
+    def __str__(self) -> str:
+        return f"{self.memory_bytes / (1 << 20):.1f} MiB and {self.files} open files"
+
+
+def footprint(pid: int) -> Footprint:
+    return Footprint(int(procfs.status(pid, "VmRSS")) << 10, len(os.listdir(f"/proc/{pid}/fd")))
 
 
 def cost(command: Sequence[str], variables: Mapping[str, str] | None = None) -> Cost:

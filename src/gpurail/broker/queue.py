@@ -153,6 +153,7 @@ class Queue:
             self._changed.clear()
             self._hours.clear()
             self._is_urgent = False
+            self.store.forget_old_jobs(time.time())
 
     def can_start(self, row: Row) -> bool:
         return not row.folder or row.uid in self.present

@@ -69,13 +69,20 @@ class Store:
             database.executescript(
                 f"PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;{_SCHEMA}"
             )
-            with database:
-                newest = "(SELECT max(id) FROM jobs)"  # stays, so that no id comes twice
+            self._tidied = 0.0
+            self.forget_old_jobs(now)
+        except (OSError, sqlite3.Error) as error:
+            raise GpurailError(f"cannot use {path}: {error}. Mend it, or move it away.") from None
+
+    def forget_old_jobs(self, now: float) -> None:
+        """At most once an hour, since it reads them all."""
+        if now - self._tidied > 3600:
+            self._tidied = now
+            newest = "(SELECT max(id) FROM jobs)"  # stays, so that no id comes twice
+            with self._database as database:
                 database.execute(
                     f"DELETE FROM jobs WHERE ended < ? AND id < {newest}", (now - _KEPT_S,)
                 )
-        except (OSError, sqlite3.Error) as error:
-            raise GpurailError(f"cannot use {path}: {error}. Mend it, or move it away.") from None
 
     def last_id(self) -> int:
         return int(self._database.execute("SELECT max(id) FROM jobs").fetchone()[0] or 0)
