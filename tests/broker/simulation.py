@@ -36,7 +36,7 @@ class Simulation:
 
     def step(self):
         """One pass. Tells whether it changed anything."""
-        self.decision = decision = decide(self.state(), self.now)
+        self.decision = decision = decide(self.state(), self.now, lambda _, gpus, n: gpus[:n])
         self.holders, self.wake = tuple(decision.holders), decision.wake
         for start in decision.starts:
             shape = self.jobs[start.job][0]

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import gpurail as api
+from gpurail.broker.messages import Terms
+from gpurail.broker.store import Row, Store
 from tests.broker.faults import storm
 from tests.helpers import (
     GPURAIL,
@@ -99,7 +101,8 @@ def test_it_keeps_off_gpus_that_are_hot_or_that_others_use(node):
     reason = once(job, lambda each: "GPU 2" in each.reason).reason
     assert all(words in reason for words in ("70 GiB", "95 C", "claimed"))
     node.driver.set(1, temperature=40)
-    assert (api.wait(job), api.jobs(job)[0].gpus, outsider.poll()) == (0, ("GPU 1", "GPU 3"), None)
+    assert (api.wait(job), outsider.poll()) == (0, None)
+    assert api.jobs(job)[0].gpu_labels == ("GPU 1", "GPU 3")
 
 
 def test_fractions_share_a_gpu_and_use_above_the_grant_is_told(node):
@@ -145,3 +148,13 @@ def test_refusals(node, words, status, expected):
 def test_what_can_never_run_is_refused_at_once(node):
     assert "cannot ever get 5 GPUs" in gpurail("submit", "--gpus=5", "true", status=1).stderr
     assert [path.name for path in Path("home/queue").glob("*/*/*")] == []
+
+
+def test_a_running_broker_forgets_jobs_after_30_days():
+    store = Store("queue.sqlite", 0)
+    facts = {"uid": 0, "user": "ada", "team": None, "terms": Terms(), "submit": 0, "queued": 0}
+    store.save([Row(id=day, end=day * 86400, **facts) for day in (1, 2, 3)], {})
+    store.forget_old_jobs(31.5 * 86400)
+    assert [row.id for row in store.ended(0)] == [2, 3]
+    store.forget_old_jobs(99 * 86400)
+    assert store.last_id() == 3

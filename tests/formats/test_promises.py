@@ -6,6 +6,7 @@ import json
 import shutil
 import sqlite3
 import typing
+from collections import defaultdict
 from operator import attrgetter
 from pathlib import Path
 
@@ -15,8 +16,10 @@ import gpurail
 import gpurail.dask
 from gpurail.base.config import load_settings
 from gpurail.base.files import from_json, to_json
-from gpurail.broker import job_files, rules_file
+from gpurail.broker import job_files, messages, rules_file
 from gpurail.broker.store import Store
+from gpurail.cli.completion import actions_of, parser_of
+from gpurail.cli.main import COMMANDS
 from gpurail.dask import documents
 from gpurail.dask.folder import Folder
 from gpurail.plugins.hardware import Hardware
@@ -47,7 +50,8 @@ def holds_all_of(new, old):
 def test_the_public_names_are_all_pinned():
     pinned = {words[0] for kind in ("function", "class") for words in promised(kind)}
     assert {name for name in pinned if "." not in name} == set(gpurail.__all__)
-    assert {name[5:] for name in pinned if name.startswith("dask.")} == set(gpurail.dask.__all__)
+    of_dask = {name.split(".")[1] for name in pinned if name.startswith("dask.")}
+    assert of_dask == set(gpurail.dask.__all__)
 
 
 @pytest.mark.parametrize("words", promised("function"), ids=lambda words: words[0])
@@ -55,9 +59,9 @@ def test_a_function_keeps_its_arguments(words):
     parameters = inspect.signature(attrgetter(words[0])(gpurail)).parameters
     positional = words[1 : words.index("*")] if "*" in words else words[1:]
     assert list(parameters)[: len(positional)] == positional
-    assert set(words[1:]) - {"*"} <= set(parameters)
-    added = [each for name, each in parameters.items() if name not in words]
-    assert all(each.default is not each.empty for each in added)
+    assert set(words[1:]) - {"*"} == set(parameters)
+    keywords = [each for each in parameters.values() if each.kind is each.KEYWORD_ONLY]
+    assert all(each.default is not each.empty for each in keywords)
 
 
 @pytest.mark.parametrize("words", promised("class"), ids=lambda words: words[0])
@@ -73,10 +77,29 @@ def test_a_class_keeps_its_attributes(words):
     assert [attribute for attribute in words[1:] if not hasattr(holder, attribute)] == []
 
 
-@pytest.mark.parametrize("words", promised("command"), ids=lambda words: words[0])
-def test_a_command_keeps_its_flags(words):
-    listed = helpers.gpurail(*words[0].split("."), "--help").stdout.replace(",", " ").split()
-    assert [flag for flag in words[1:] if flag not in listed] == []
+def test_the_commands_have_exactly_the_flags_that_are_pinned():
+    pinned = defaultdict(lambda: {"-h", "--help"})
+    for name, *flags in promised("command"):
+        pinned[name].update(flags)
+    names = (
+        f"{name}.{action}".strip(".") for name in COMMANDS for action in actions_of(name) or [""]
+    )
+    assert {name: set(parser_of(name.split(".")).flags) for name in names} == pinned
+
+
+@pytest.mark.parametrize("words", promised("output"), ids=lambda words: words[0])
+def test_an_output_keeps_its_name_and_version(words):
+    found = helpers.as_json(*words[1:], env={"GPURAIL_MACHINE": "gb300"}, status=None)
+    assert (found["format"], found["version"]) == (words[0], 1)
+
+
+def test_the_queues_messages_of_version_1_are_understood():
+    kinds = set()
+    for line in (HERE / "messages-v1.jsonl").read_text().splitlines():
+        message = from_json(line, messages.ToBroker | messages.FromBroker)
+        assert holds_all_of(json.loads(messages.encode(message)), json.loads(line))
+        kinds.add(type(message))
+    assert kinds == set(messages.Message.__subclasses__())
 
 
 def test_record_version_1_opens_whole():

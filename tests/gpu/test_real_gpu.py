@@ -102,7 +102,8 @@ def test_cupy_computes_in_an_rmm_pool_on_a_proven_gpu(transport):
         result = finish(start(sys.executable, "-c", CUPY_ON_DASK))
     finally:
         gpurail("dask", "down")
-    assert json.loads(result.stdout) == [8000.0**3, ["PoolMemoryResource", "rmm_cupy_allocator"]]
+    said = result.stdout.splitlines()[-1]  # UCX prints its warnings there too
+    assert json.loads(said) == [8000.0**3, ["PoolMemoryResource", "rmm_cupy_allocator"]]
     print(result.stderr, gpurail("report", "--job", "last").stdout)
     (gpu,) = last_job()["gpus"]
     assert (worker["proven"], worker["gpu"]) == (True, gpu["id"])

@@ -82,7 +82,7 @@ def test_slurms_gpuutil_is_a_peak_and_measures_no_hour():
     step = f"5.0|test||{T0}|600|n1|gres/gpu=2||cpu=00:01:00,gres/gpumem=2G,gres/gpuutil=97\n"
     (job,) = gpurail.report(sacct(more=step), job="5").jobs
     assert (hours(job), job.utilization) == ((4, 0, 0, 4), None)
-    assert [(s.id, s.peak_utilization, s.peak_memory_bytes) for s in job.steps] == [
+    assert [(s.id, s.peak_utilization, s.memory_peak_bytes) for s in job.steps] == [
         ("0", 0.97, 2 << 30)
     ]
     shown = helpers.gpurail("report", "sacct.txt", "--job=5").stdout

@@ -223,6 +223,6 @@ def test_the_plugin_is_installed_and_removed_and_replaces_no_other_program(tmp_p
     flags = ("site", "nomad", "--plugin-dir=plugins", "--machine=gb300")
     assert "4 of gpurail/rail/NVIDIA GB300" in helpers.gpurail(*flags).stderr
     assert "Nomad starts this" in helpers.finish(helpers.start("plugins/gpurail"), 2).stderr
-    helpers.gpurail(*flags, "--remove")
+    helpers.gpurail(*flags, "--uninstall")
     (tmp_path / "plugins/gpurail").write_text("mine")
     assert "another program" in refusal(*flags, status=2)

@@ -67,9 +67,8 @@ def check_site(settings: Settings, since: float, progress: Progress) -> SiteChec
     jobs = _jobs_by_node(history.attempts, now)
     names = sorted(last.keys() | jobs.keys(), key=natural_key)
     notes = [] if is_told else [note.partition(" This report")[0] for note in history.notes]
-    notes += ["without the scheduler's history, a node without jobs also counts as silent."] * (
-        not is_told
-    )
+    if not is_told:
+        notes.append("without the scheduler's history, a node without jobs also counts as silent.")
     if len(ledger.finished_days(folder)) > _MOST_LOOSE_DAYS:
         notes.append("many days are not packed, which slows reports. Run daily: gpurail site pack")
     return SiteCheck(

@@ -16,14 +16,14 @@ from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.host import user_id
 from gpurail.schedulers.commands import SchedulerError, run
-from gpurail.schedulers.slurm import conf
+from gpurail.schedulers.profiles import slurm_conf
 
 _SYSTEM_PATH = ("/usr/sbin", "/usr/bin", "/sbin", "/bin")
 _QMGR_PATIENCE_S = 60.0
 
 
 def find_engine() -> str:
-    return "pbs" if shutil.which("qmgr") and not conf.locate(os.environ) else "slurm"
+    return "pbs" if shutil.which("qmgr") and not slurm_conf() else "slurm"
 
 
 def describe(settings: Settings, variables: Sequence[str]) -> Hook:

@@ -53,7 +53,7 @@ class Server(socketserver.ThreadingTCPServer):
                 f"cannot listen on {listen}: {error.strerror}. Give another --listen."
             ) from None
         where = f"[{host}]" if ":" in host else host
-        self.url = f"http{'s' * bool(self._tls)}://{where}:{self.server_address[1]}/metrics"
+        self.url = f"{'https' if self._tls else 'http'}://{where}:{self.server_address[1]}/metrics"
 
     def metrics(self) -> bytes:
         self._refresh(_FRESH_S)

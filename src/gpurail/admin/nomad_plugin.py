@@ -1,12 +1,12 @@
 """Installing the device plugin: a small program in Nomad's plugin folder."""
 
 import os
-import sys
 
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import write_atomically
-from gpurail.base.shell import for_sh
+from gpurail.base.host import own_module
+from gpurail.base.shell import as_options, for_sh
 
 USUAL_FOLDER = "/opt/nomad/data/plugins"
 _MARK = b"# Written by `gpurail site nomad`."
@@ -20,11 +20,10 @@ A task then asks for: device "gpurail/rail" { count = 2 }"""
 
 def install(folder: str, settings: Settings) -> list[str]:
     """Gives what is left to do."""
-    machines = (
-        os.path.abspath(each) if os.path.exists(each) else each for each in settings.machines
+    words = [*own_module("gpurail"), "site", "nomad", "--serve"]
+    words += as_options(
+        sysfs=os.path.abspath(settings.sysfs), machine=settings.machines_from_anywhere
     )
-    words = [sys.executable, "-P", "-m", "gpurail", "site", "nomad", "--serve"]
-    words += [f"--sysfs={os.path.abspath(settings.sysfs)}", *(f"--machine={n}" for n in machines)]
     text = b"#!/bin/sh\n%s\nexec %s\n" % (_MARK, " ".join(map(for_sh, words)).encode())
     path = _own_path(folder)
     try:

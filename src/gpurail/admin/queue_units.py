@@ -76,7 +76,7 @@ def write(settings: Settings, folder: str | None) -> list[str]:
     units = folder or _UNITS
     files = {} if has_config else {config: rules_file.EXAMPLE}
     files[f"{units}/gpurail-queue.service"] = _BROKER.format(
-        wants=wants, state="StateDirectory=gpurail-queue\n" * is_usual, **words
+        wants=wants, state=("StateDirectory=gpurail-queue\n" if is_usual else ""), **words
     )
     files[f"{units}/gpurail-runner@.service"] = _RUNNER.format(**words)
     for path, text in files.items():
@@ -92,7 +92,7 @@ def write(settings: Settings, folder: str | None) -> list[str]:
         f"wrote {', '.join(files)}",
         f"  next, set your teams in {config}, run this again for their runners, and then:",
         "  useradd --system --user-group gpurail",
-        *[f"  install -d -o gpurail {state}"] * (not is_usual),
+        *([f"  install -d -o gpurail {state}"] if not is_usual else []),
         "  systemctl daemon-reload; systemctl enable --now gpurail-queue",
         "  systemctl enable --now gpurail-runner@USER    # for a user who is in no team",
     ]

@@ -14,6 +14,7 @@ from gpurail.admin.hook_text import Hook
 from gpurail.base.errors import GpurailError
 from gpurail.base.files import write_atomically
 from gpurail.schedulers.commands import SchedulerError
+from gpurail.schedulers.profiles import slurm_conf
 from gpurail.schedulers.slurm import conf, lookup
 
 SCRIPT = "gpurail-hook"
@@ -72,7 +73,7 @@ def _may_be_in_use(script: str, was_named: bool) -> bool:
 
 def _originals() -> tuple[str, dict[str, str]]:
     """slurm.conf's path, and it and its includes as they were before any install."""
-    if not (path := conf.locate(os.environ)):
+    if not (path := slurm_conf()):
         raise GpurailError("cannot find slurm.conf. Set SLURM_CONF, or add --on pbs.")
     path = os.path.abspath(path)
     try:
@@ -101,7 +102,8 @@ def _set_aside(files: dict[str, str]) -> tuple[dict[str, str], dict[str, list[st
                     "of their own, and try again."
                 )
             for key, value in pairs:
-                values[key] += [value] * bool(value)
+                if value:
+                    values[key].append(value)
             lines[number] = _WAS + line
         marked[name] = "\n".join(lines)
     return marked, values

@@ -50,6 +50,15 @@ class Settings(msgspec.Struct, frozen=True):
         is_whole = os.path.exists(self.machine)
         return (self.machine,) if is_whole else tuple(filter(None, self.machine.split(os.pathsep)))
 
+    @property
+    def machines_from_anywhere(self) -> list[str]:
+        """For a process that starts in another folder."""
+        return [paths.absolute_if_there(each) for each in self.machines]
+
+    @property
+    def queue_socket(self) -> str:
+        return os.path.join(os.path.abspath(self.queue_folder), "socket")
+
 
 _SWITCH = "true or false"
 _EXPECTED = {
@@ -82,7 +91,7 @@ def load_settings(**flags: object) -> Settings:
 
 def has_shared_queue(settings: Settings) -> bool:
     """A rehearsal never goes through it."""
-    return not settings.machines and os.path.exists(os.path.join(settings.queue_folder, "socket"))
+    return not settings.machines and os.path.exists(settings.queue_socket)
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 
+OWN_FAILURE = (
+    125  # the exit status where any other could be the job's own, as with `env` and Docker
+)
+
 
 class GpurailError(Exception):
     """A failure that the user can act on, shown without a traceback."""

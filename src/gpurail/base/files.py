@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 
 from gpurail.base.cpuset import CpuSet
-from gpurail.base.errors import InputError
+from gpurail.base.errors import GpurailError, InputError
 
 T = TypeVar("T")
 
@@ -85,3 +85,15 @@ def _decode_extra(kind: type, value: Any) -> object:
     if kind is CpuSet and isinstance(value, str):
         return CpuSet.parse(value)
     raise TypeError("expected a CPU list such as '0-15,64-79'")
+
+
+def read_from(path: str, place: int) -> Iterator[bytes]:
+    """What a log has from there on. One that is not there yet has nothing."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(place)
+            yield from iter(lambda: file.read(1 << 16), b"")
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise GpurailError(f"cannot read {path}: {error.strerror}.") from None

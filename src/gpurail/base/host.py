@@ -24,3 +24,8 @@ def user_name(uid: int | None = None) -> str:
 def user_id() -> int:
     """-1 on Windows, which has no such numbers."""
     return os.geteuid() if hasattr(os, "geteuid") else -1
+
+
+def own_module(name: str) -> list[str]:
+    """Runs it with this Python. -P keeps it from importing files in the current folder."""
+    return [sys.executable, "-P", "-m", name]

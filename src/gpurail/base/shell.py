@@ -18,6 +18,18 @@ def is_variable(name: str) -> bool:
     return name.isascii() and name.isidentifier()
 
 
+def as_options(**values: object) -> list[str]:
+    """gpurail's flags of these names. None and False give none, and a list one for each item."""
+    words = []
+    for name, value in values.items():
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, list | tuple):
+            words += [f"{flag}={each}" for each in value]
+        elif value is not None and value is not False:
+            words.append(flag if value is True else f"{flag}={value}")
+    return words
+
+
 def for_bash(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)

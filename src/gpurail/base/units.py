@@ -21,18 +21,31 @@ _SPEEDS = {f"{unit}/s": size * 8 / 1e9 for unit, size in _SIZES.items() if unit.
 for _prefix, _scale in (("M", 1e-3), ("G", 1.0), ("T", 1e3)):
     _SPEEDS |= {_prefix + suffix: _scale for suffix in ("b/s", "bps", "bit/s")}
 
+_TIMES: dict[str, float] = {"": 1, "sec": 1, "min": 60, "mins": 60}
+for _word, _seconds in {
+    "second": 1,
+    "minute": 60,
+    "hour": 3600,
+    "day": 86400,
+    "week": 604800,
+}.items():
+    _TIMES |= dict.fromkeys((_word[0], _word, f"{_word}s"), _seconds)
+_CLOCK = r"(?:([0-9]{1,5})-)?(?:([0-9]{1,7}):)?([0-9]{1,7}):([0-9]{2})(?:[.,][0-9]+)?"
+
 _UNITS: dict[Dimension, tuple[dict[str, float], str]] = {
     "size": (_SIZES, "40GiB or 512MB"),
     "power": ({"mW": 1e-3, "W": 1, "kW": 1e3, "MW": 1e6, "GW": 1e9}, "300W"),
     "temperature": ({"": 1, "C": 1, "°C": 1}, "70 or 70C"),
     "speed": (_SPEEDS, "200Gb/s or 25GB/s"),
-    "time": ({"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "90s, 30m or 2h"),
+    "time": (_TIMES, "90s, 30m or 2h"),
 }
 
 
 def parse_quantity(text: str, dimension: Dimension) -> float:
     """Bytes, watts, degrees Celsius, Gb/s or seconds."""
     units, example = _UNITS[dimension]
+    if dimension == "time" and (seconds := parse_duration(text.strip())) is not None:
+        return seconds
     match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(\S*)", text.strip())
     if match:
         number, unit = match.groups()
@@ -43,6 +56,14 @@ def parse_quantity(text: str, dimension: Dimension) -> float:
         if not unit:
             raise InputError(f"'{text}' needs a unit. Write a {dimension} like {example}.")
     raise InputError(f"'{text}' is not a {dimension}. Write it like {example}.")
+
+
+def parse_duration(text: str) -> int | None:
+    """A clock's `[DAYS-][HOURS:]MINUTES:SECONDS`."""
+    if not (found := re.fullmatch(_CLOCK, text)):
+        return None
+    days, hours, minutes, seconds = map(int, found.groups("0"))
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def format_size(size: float | None) -> str:

@@ -9,18 +9,12 @@ from typing import NamedTuple
 from gpurail.base import paths, sockets
 from gpurail.base.config import Settings, has_shared_queue
 from gpurail.base.errors import GpurailError
-from gpurail.base.host import node_name, user_id
+from gpurail.base.host import node_name, own_module, user_id
 from gpurail.base.text import digest
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 # What a broker and a runner must not take over from the shell that happened to start them.
-_OF_A_JOB = (
-    "CUDA_VISIBLE",
-    "ROCR_VISIBLE",
-    "HIP_VISIBLE",
-    "GPU_DEVICE",
-    "GPURAIL_PARENT",
-    "GPURAIL_JOB",
-)
+_OF_A_JOB = (*VISIBILITY_VARIABLES, "GPURAIL_PARENT", "GPURAIL_JOB")
 
 
 class Address(NamedTuple):
@@ -50,7 +44,7 @@ class Address(NamedTuple):
 
         environ = {k: v for k, v in os.environ.items() if not k.startswith(_OF_A_JOB)}
         environ |= {"GPURAIL_SYSFS": os.path.abspath(settings.sysfs)}
-        environ |= {"GPURAIL_MACHINE": os.pathsep.join(_machines(settings))}
+        environ |= {"GPURAIL_MACHINE": os.pathsep.join(settings.machines_from_anywhere)}
         for name in ("GPURAIL_HOME", "GPURAIL_SITE_CONFIG", "GPURAIL_QUEUE_FOLDER"):
             environ |= (
                 {name: os.path.abspath(os.path.expanduser(environ[name]))}
@@ -61,23 +55,21 @@ class Address(NamedTuple):
         with open(f"{self.folder}/{role}.log", "ab") as log:
             # Through a shell that ends, so that it is no job's or program's child.
             module = f"gpurail.broker.{'server' if role == 'broker' else role}"
-            command = ("/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", module)
+            command = ("/bin/sh", "-c", '"$@" &', "sh", *own_module(module))
             options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, "cwd": "/"}
             subprocess.run(command, env=environ, start_new_session=True, **options)  # type: ignore[call-overload]
-
-
-def shared_socket(settings: Settings) -> str:
-    return os.path.join(os.path.abspath(settings.queue_folder), "socket")
 
 
 def find(settings: Settings) -> Address:
     if sys.platform != "linux":
         raise GpurailError("the queue needs Linux. Try: gpurail run -- COMMAND")
     # A home folder may serve several machines, and a rehearsal has a queue of its own.
-    where = node_name() + (f"-{digest(_machines(settings))}" if settings.machines else "")
+    where = node_name() + (
+        f"-{digest(settings.machines_from_anywhere)}" if settings.machines else ""
+    )
     folder = os.path.join(paths.state_dir(os.environ), "queue", where)
     if has_shared_queue(settings):
-        return Address(shared_socket(settings), True, folder)
+        return Address(settings.queue_socket, True, folder)
     return Address(f"{settings.claim_scope}/queue/{user_id()}/{digest(folder)}", False, folder)
 
 
@@ -90,7 +82,3 @@ def make_private(folder: str) -> None:
         raise GpurailError(
             f"cannot make {folder}: {error.strerror}. Set GPURAIL_HOME to a folder that has room."
         ) from None
-
-
-def _machines(settings: Settings) -> list[str]:
-    return [os.path.abspath(each) if os.path.exists(each) else each for each in settings.machines]

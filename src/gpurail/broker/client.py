@@ -47,7 +47,13 @@ class Line:
             return [] if data else None
         *lines, rest = b"".join(self._pieces).split(b"\n")
         self._pieces = [rest]
-        return list(map(_decode, lines))
+        try:
+            return list(map(_decode, lines))
+        except ValueError as error:
+            raise GpurailError(
+                f"the queue's answer cannot be read ({error}). It may run a newer gpurail: "
+                "upgrade yours."
+            ) from None
 
     def __iter__(self) -> Iterator[FromBroker]:
         while (messages := self.receive()) is not None:
@@ -96,12 +102,10 @@ class Client:
             self.address.start("runner", self.settings)
         if reply.error and reply.is_bad_input:
             raise InputError(reply.error)
+        if reply.error and reply.is_unplaceable:
+            raise PlacementError(reply.error, busy=reply.is_busy)
         if reply.error:
-            raise (
-                PlacementError(reply.error, busy=True)
-                if reply.is_busy
-                else GpurailError(reply.error)
-            )
+            raise GpurailError(reply.error)
         return reply
 
     def _complaint(self) -> str:

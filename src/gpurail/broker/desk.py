@@ -4,12 +4,12 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from gpurail.base import procfs
-from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.errors import GpurailError, InputError, PlacementError
 from gpurail.base.host import user_name
 from gpurail.base.text import read_text
 from gpurail.broker import messages as m
@@ -35,6 +35,18 @@ class Desk:
 
     def __init__(self, queue: Queue, rules_path: str | None, log: Callable[[str], None]) -> None:
         self.queue, self._rules_path, self._log = queue, rules_path, log
+        self._handlers: dict[type[m.Message], Callable[[Caller, Any], m.Reply | None]] = {
+            m.Submit: self._submit,
+            m.Acquire: self._acquire,
+            m.List: self._list,
+            m.Await: self._await,
+            m.Cancel: self._cancel,
+            m.Drain: self._drain,
+            m.Survey: self._survey,
+            m.Serve: self._serve,
+            m.Began: self._began,
+            m.Ended: self._ended,
+        }
         self._runners: dict[int, tuple[Caller, bool]] = {}
         self._last_had_jobs: dict[int, float] = {}
         self._attached: dict[Caller, int] = {}
@@ -51,9 +63,13 @@ class Desk:
 
     def handle(self, caller: Caller, message: m.ToBroker) -> None:
         try:
-            reply = getattr(self, f"_{type(message).__name__.lower()}")(caller, message)
+            reply = self._handlers[type(message)](caller, message)
         except GpurailError as error:
-            reply = m.Reply(str(error), is_bad_input=isinstance(error, InputError))
+            reply = m.Reply(
+                str(error),
+                is_bad_input=isinstance(error, InputError),
+                is_unplaceable=isinstance(error, PlacementError),
+            )
         if reply:
             needs = caller.uid not in self._runners and self._has_batch_jobs(caller.uid)
             self._replies.append((caller, replace(reply, needs_runner=needs)))
@@ -98,7 +114,7 @@ class Desk:
                 refusal = (
                     f"the queue has no GPUs for this now: {reason}. Add --wait, or use submit."
                 )
-                self._replies.append((caller, m.Reply(refusal, is_busy=True)))
+                self._replies.append((caller, m.Reply(refusal, is_unplaceable=True, is_busy=True)))
                 if sum(job == row.id for job in self._attached.values()) == 1:
                     self.queue.cancel(row, "it did not wait")
         self._unanswered.clear()
@@ -111,7 +127,8 @@ class Desk:
             for caller in () if row.folder else self._listeners(row):
                 self._replies.append((caller, m.Reply(f"job {row.id} has ended: {row.reason}.")))
             for left, ended in self._waiters.values():
-                ended += [row] * (row.id in left)
+                if row.id in left:
+                    ended.append(row)
                 left.discard(row.id)
         for caller in [caller for caller, (left, _) in self._waiters.items() if not left]:
             listing, ended = views.Listing(queue, caller.uid), self._waiters.pop(caller)[1]
@@ -165,7 +182,7 @@ class Desk:
 
     def _list(self, caller: Caller, message: m.List) -> m.Reply:
         rows = self._rows(message.jobs) or list(self.queue.rows.values())
-        if message.with_ended and not message.jobs:
+        if not message.jobs:
             self.queue.commit(with_hours=True)
             rows = sorted(rows + self.queue.store.ended(caller.uid), key=lambda row: row.id)
         return m.Reply(jobs=tuple(map(views.Listing(self.queue, caller.uid).of, rows)))
@@ -226,7 +243,7 @@ class Desk:
         with contextlib.suppress(ValueError):
             if row and (row.uid, row.attempt) == (caller.uid, message.attempt):
                 is_own = procfs.owner(int(message.keeper.partition("@")[0])) == caller.uid
-                row.births = (message.keeper,) * is_own
+                row.births = (message.keeper,) if is_own else ()
                 self.queue.touch(row, is_urgent=False)
 
     def _ended(self, caller: Caller, message: m.Ended) -> None:

@@ -13,7 +13,6 @@ from gpurail.broker import messages as m
 from gpurail.broker.client import AbsentError, Client
 from gpurail.launch import spawn
 from gpurail.launch.acquire import launch_key
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.situation import Situation
 from gpurail.placement.request import Request
 
@@ -33,7 +32,7 @@ def take(
     terms = m.Terms(
         request=request,
         ranks=ranks or situation.seat.size or 1,
-        visibility={k: v for k, v in situation.environ.items() if k in VISIBILITY_VARIABLES},
+        visibility=m.visibility_of(situation.environ),
         name=storable(name)[:200],
         account=team[0],
         is_preemptible=team[1],

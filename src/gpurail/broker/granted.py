@@ -11,6 +11,7 @@ from gpurail.broker.model import WHOLE
 from gpurail.launch.engines import EngineJob
 from gpurail.launch.plan import Plan, make_plan
 from gpurail.launch.situation import Situation
+from gpurail.placement.choice import TAKING
 from gpurail.placement.request import Request
 
 
@@ -42,8 +43,6 @@ def plan(situation: Situation, request: Request, ranks: int | None, grant: Grant
     """`situation` is `within` the grant."""
     made = make_plan(situation, narrowed(request, grant), ranks, claim=True)
     # Fractions share a GPU on purpose.
-    kept = (
-        w for w in made.placement.warnings if grant.share == WHOLE or not w.startswith("taking")
-    )
+    kept = (w for w in made.placement.warnings if grant.share == WHOLE or not w.startswith(TAKING))
     placement = replace(made.placement, reason="granted by the queue", warnings=tuple(kept))
     return replace(made, placement=placement)

@@ -70,8 +70,8 @@ def load(folder: str) -> Submission:
         raise GpurailError(f"cannot use {folder}/submission.json: {error}") from None
 
 
-class Attempt(NamedTuple):
-    """Its marks are symbolic links, which appear whole, and only once."""
+class Marks(NamedTuple):
+    """One attempt's. They are symbolic links, which appear whole, and only once."""
 
     folder: str
     job: int

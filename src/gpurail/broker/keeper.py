@@ -11,10 +11,10 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gpurail.base import procfs
-from gpurail.base.errors import CommandError, GpurailError, shell_status
+from gpurail.base.errors import OWN_FAILURE, CommandError, GpurailError, shell_status
 from gpurail.base.files import from_json
 from gpurail.broker import granted, job_files
-from gpurail.broker.job_files import Attempt, Submission
+from gpurail.broker.job_files import Marks, Submission
 from gpurail.broker.messages import Grant
 from gpurail.broker.model import WHOLE
 from gpurail.launch import spawn
@@ -25,7 +25,6 @@ from gpurail.launch.situation import survey
 from gpurail.topology.pairing import Topology
 
 SUBMISSION = "GPURAIL_SUBMISSION"
-OWN_FAILURE = 125
 FREE, DONE = b"f", b"d"
 _SPARE_S = 1.0
 
@@ -56,36 +55,36 @@ def _keep(
     grant: Grant, submission: Submission, topology: Topology, tell: Callable[[bool], None]
 ) -> None:
     """Calls `tell` once the attempt has its end mark, unless another keeper has the attempt."""
-    attempt = Attempt(grant.folder, grant.job, grant.attempt)
-    if not attempt.mark("start", f"{procfs.boot()} {procfs.birth(os.getpid())}"):
+    marks = Marks(grant.folder, grant.job, grant.attempt)
+    if not marks.mark("start", f"{procfs.boot()} {procfs.birth(os.getpid())}"):
         return
 
     def end(how: str, status: int) -> None:
-        attempt.mark("end", f"{how} {status}")
+        marks.mark("end", f"{how} {status}")
         tell(how == "exited" and threading.active_count() == 1)  # no meter has run in it
 
     def conclude(returncode: int) -> None:
-        was_stopped = bool(attempt.read("stop"))
-        _end_leftovers(attempt, grant.grace_s, was_stopped)
+        was_stopped = bool(marks.read("stop"))
+        _end_leftovers(marks, grant.grace_s, was_stopped)
         end(
             "stopped" if was_stopped else "exited",
             shell_status(returncode),
         )
 
     try:
-        log = os.open(attempt.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        log = os.open(marks.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         for descriptor in (1, 2):
             os.dup2(log, descriptor)
         os.close(log)
-        if not _run(attempt, grant, submission, topology, conclude):
+        if not _run(marks, grant, submission, topology, conclude):
             end("bounced", 0)
     except (GpurailError, OSError) as error:
-        attempt.note(str(error))
+        marks.note(str(error))
         end("exited", error.status if isinstance(error, CommandError) else OWN_FAILURE)
 
 
 def _run(
-    attempt: Attempt,
+    marks: Marks,
     grant: Grant,
     submission: Submission,
     topology: Topology,
@@ -97,7 +96,7 @@ def _run(
     os.chdir(submission.directory)
     os.umask(submission.umask)
     path, situation = locate(command, environ), survey(submission.settings, environ, topology)
-    situation = replace(situation, seat=Seat(), share=None, pinned=None, warnings=())
+    situation = replace(situation, seat=Seat(), own_gpu_count=None, pinned=None, warnings=())
     situation = granted.within(situation, grant, submission.account, command)
     plan = granted.plan(situation, submission.request, submission.ranks, grant)
     is_alone = len(plan.lease.descriptors) == len(grant.gpus)
@@ -106,7 +105,7 @@ def _run(
         return False
 
     def warn(message: str) -> None:
-        attempt.note(f"warning: {message}")
+        marks.note(f"warning: {message}")
 
     for warning in warnings(plan, command):
         warn(warning)
@@ -114,7 +113,7 @@ def _run(
     return True
 
 
-def _end_leftovers(attempt: Attempt, grace_s: float, was_stopped: bool) -> None:
+def _end_leftovers(marks: Marks, grace_s: float, was_stopped: bool) -> None:
     """The GPUs go to the next job only once nothing of this one is left."""
     deadline, is_told = time.monotonic() + grace_s, was_stopped
     with contextlib.suppress(ChildProcessError):
@@ -122,7 +121,7 @@ def _end_leftovers(attempt: Attempt, grace_s: float, was_stopped: bool) -> None:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
             if not is_told:
-                attempt.note("the job has ended, so the processes that it left are stopped")
+                marks.note("the job has ended, so the processes that it left are stopped")
             if not is_told or time.monotonic() > deadline:
                 number, is_told = signal.SIGKILL if is_told else signal.SIGTERM, True
                 spawn.send(procfs.descendants([os.getpid()]), number)

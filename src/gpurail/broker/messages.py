@@ -1,11 +1,17 @@
-"""What goes over the broker's socket, as a line of JSON each. No caller names itself."""
+"""What goes over the broker's socket, as a line of JSON each. No caller names itself.
 
+A shared broker meets each user's own version, so messages only ever gain fields with defaults.
+"""
+
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 import msgspec
 
+from gpurail.base.text import storable
 from gpurail.broker.team_use import TeamUse
 from gpurail.placement.request import Request
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 MAX_MESSAGE_BYTES = 1 << 20
 MAX_JOBS = 100_000  # waiting or running, for each user
@@ -29,6 +35,10 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     after: tuple[_Id, ...] = ()
     is_preemptible: bool = False
     is_elastic: bool = False
+
+
+def visibility_of(environ: Mapping[str, str]) -> dict[str, str]:
+    return {k: storable(environ[k])[:4096] for k in VISIBILITY_VARIABLES if k in environ}
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -56,7 +66,6 @@ class List(Message, frozen=True):
     """With no `jobs`: everyone's that have not ended, and the caller's that have."""
 
     jobs: tuple[_Id, ...] = ()
-    with_ended: bool = True
 
 
 class Await(Message, frozen=True):
@@ -101,8 +110,8 @@ class Ended(Message, frozen=True):
     status: Annotated[int, msgspec.Meta(ge=0, le=255)] | None = None
 
 
-class Listed(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """`gpus` are labels, and `share` is of each. Only its user is told the `log`."""
+class QueuedJob(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """`gpus` are ids, and `share` is of each. Only its user is told the `log`."""
 
     id: str
     name: str
@@ -113,6 +122,7 @@ class Listed(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     status: int | None = None
     asks: str = ""
     gpus: tuple[str, ...] = ()
+    gpu_labels: tuple[str, ...] = ()
     share: float = 1.0
     attempts: int = 0
     submit: float | None = None
@@ -129,9 +139,10 @@ class Reply(Message, frozen=True, omit_defaults=True):
 
     error: str | None = None
     is_bad_input: bool = False
+    is_unplaceable: bool = False
     is_busy: bool = False
     ids: tuple[str, ...] = ()
-    jobs: tuple[Listed, ...] = ()
+    jobs: tuple[QueuedJob, ...] = ()
     teams: tuple[TeamUse, ...] = ()
     drained: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 import msgspec
 
 WHOLE = 1000
+# Parts of reasons that the table of jobs leaves out.
+AHEAD, IN_TURN, IN_QUOTA = "like it ahead", "it was its turn", "within its quota"
 
 Cause = Literal["reclaim", "resize", "idle", "limit", "cancel"]
 _Gpus = Annotated[float, msgspec.Meta(ge=0, le=4096)]

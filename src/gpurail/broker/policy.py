@@ -8,13 +8,25 @@ from gpurail.base.text import plural
 from gpurail.base.units import format_duration
 from gpurail.broker import reclaim
 from gpurail.broker.books import Books
-from gpurail.broker.model import WHOLE, Decision, Lane, Lease, Shape, Start, State, Stop, Wait
+from gpurail.broker.model import (
+    IN_QUOTA,
+    IN_TURN,
+    WHOLE,
+    Decision,
+    Lane,
+    Lease,
+    Shape,
+    Start,
+    State,
+    Stop,
+    Wait,
+)
 
 # Gives the best so many of these free GPUs.
 Pick = Callable[[Shape, Sequence[str], int], Sequence[str]]
 
 
-def decide(state: State, now: float, pick: Pick = lambda _, gpus, n: gpus[:n]) -> Decision:
+def decide(state: State, now: float, pick: Pick) -> Decision:
     return _Pass(state, now, pick).run()
 
 
@@ -146,8 +158,8 @@ class _Pass:
         gpus = tuple(self._pick(shape, spare if len(spare) >= count else fits, count))
         job, share = self._head(lane), needs[gpus[0]]
         is_borrowed = books.has_quotas and not books.is_guaranteed(shape, share * count)
-        reason = "on borrowed GPUs" if is_borrowed else "within its quota" * books.has_quotas
-        self._decision.starts.append(Start(job, gpus, share, reason or "it was its turn"))
+        reason = "on borrowed GPUs" if is_borrowed else IN_QUOTA if books.has_quotas else IN_TURN
+        self._decision.starts.append(Start(job, gpus, share, reason))
         books.occupy(Lease(job=job, shape=shape, gpus=gpus, share=share, start=self._now))
         self._last_start[shape.user] = self._now
         if shape.limit_s:

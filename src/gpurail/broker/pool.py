@@ -18,7 +18,7 @@ from gpurail.placement.allocation import Allocation
 from gpurail.placement.choice import choose
 from gpurail.placement.names import resolve
 from gpurail.placement.objections import current_user, objection
-from gpurail.placement.request import Demand, parse
+from gpurail.placement.request import Demand, is_fraction, parse
 from gpurail.topology.machine import Gpu
 
 _SETTLING_S = 1.0  # the driver may list a job's memory for this long after its end
@@ -189,23 +189,16 @@ def counts(terms: Terms) -> tuple[int, int]:
     return max(least, min(most, ranks)), most
 
 
-def is_fraction(terms: Terms) -> bool:
-    """Memory alone asks for part of a GPU. With a count, it asks for whole ones that have it."""
-    request = terms.request
-    by_memory = request.gpu_memory and request.gpus is None and counts(terms) == (1, 1)
-    return bool(by_memory or parse(request).fraction)
-
-
 def _demand(terms: Terms) -> Demand:
     return replace(parse(terms.request), fraction=None)
 
 
 def _need(terms: Terms, demand: Demand, gpu: Gpu) -> int:
-    if not is_fraction(terms):
+    if not is_fraction(terms.request, terms.ranks):
         return WHOLE
-    sizes = (c.values[0] for c in demand.requirements if c.text.startswith("--gpu-memory"))
+    memory = _part(demand.gpu_memory_bytes, gpu) if demand.gpu_memory_bytes else 0
     fraction = math.ceil(round((parse(terms.request).fraction or 0) * WHOLE, 6) - 0.5)
-    return min(WHOLE, max(1, fraction, *(_part(size, gpu) for size in sizes)))
+    return min(WHOLE, max(1, fraction, memory))
 
 
 def _part(size: float, gpu: Gpu) -> int:

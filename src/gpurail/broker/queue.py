@@ -1,6 +1,7 @@
 """The broker's jobs, and what happens to them. It changes memory, and `commit` makes that last."""
 
 import bisect
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -141,7 +142,7 @@ class Queue:
                 row.is_vacated = True  # whatever it has left behind counts as an outside process
                 self.touch(row)
             said = self._warned.setdefault(row.id, set())
-            warnings = {each[:7]: each for each in self.warnings(row, now)}
+            warnings = {_topic(each): each for each in self.warnings(row, now)}
             self.outbox += (
                 (row, Note(row.id, w)) for key, w in warnings.items() if key not in said
             )
@@ -172,10 +173,9 @@ class Queue:
         idle, found = self.idle_s(row, now) or 0, self.pool.warnings(row)
         if 0 < self.rules.idle_warning_s <= idle:
             limit = self.rules.idle_reclaim_s
-            threat = f", and it is ended after {format_duration(limit)} if others wait" * bool(
-                limit
-            )
-            found.append(f"its GPUs have been idle for {format_duration(idle)}{threat}")
+            found.append(f"its GPUs have been idle for {format_duration(idle)}")
+            if limit:
+                found[-1] += f", and it is ended after {format_duration(limit)} if others wait"
         return found
 
     def orders(self, row: Row) -> list[Message]:
@@ -193,7 +193,7 @@ class Queue:
             index=row.index,
             may_start=not (row.is_vacated or row.cause),
         )
-        return [grant, *[Halt(row.id, row.reason, self.rules.grace_s)] * bool(row.cause)]
+        return [grant, *([Halt(row.id, row.reason, self.rules.grace_s)] if row.cause else [])]
 
     def use(self) -> Counter[str]:
         used: Counter[str] = Counter()
@@ -304,6 +304,11 @@ class Queue:
                 sums[0] + seconds * used / WHOLE,
                 sums[1] + seconds * self.borrowed(team, used),
             )
+
+
+def _topic(warning: str) -> str:
+    """Its words before the first figure. It is said once, although its figures change."""
+    return re.split("[0-9]", warning, maxsplit=1)[0]
 
 
 def kind_of(terms: Terms, *, is_foreground: bool = False) -> str:

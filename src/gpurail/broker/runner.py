@@ -16,14 +16,14 @@ from typing import Any, NoReturn
 
 from gpurail.base import procfs, sockets
 from gpurail.base.config import Settings, load_settings
-from gpurail.base.errors import GpurailError
+from gpurail.base.errors import OWN_FAILURE, GpurailError
 from gpurail.base.files import from_json, to_json
 from gpurail.base.host import user_id, user_name
 from gpurail.base.text import digest
 from gpurail.broker import job_files, keeper
 from gpurail.broker import messages as m
 from gpurail.broker.client import AbsentError, Client, Line
-from gpurail.broker.job_files import Attempt
+from gpurail.broker.job_files import Marks
 from gpurail.launch import spawn
 from gpurail.launch.environment import environments
 from gpurail.launch.plan import make_plan
@@ -42,7 +42,7 @@ class _Charge:
     """A granted job. It has a `channel` to its keeper, unless it was adopted."""
 
     def __init__(self, grant: m.Grant) -> None:
-        self.grant, self.attempt = grant, Attempt(grant.folder, grant.job, grant.attempt)
+        self.grant, self.marks = grant, Marks(grant.folder, grant.job, grant.attempt)
         self.channel: socket.socket | None = None
         self.birth = ""
         self.was_forked = self.is_announced = self.is_halted = False
@@ -107,21 +107,21 @@ class Runner:
         elif isinstance(message, m.Halt) and (charge := self._charges.get(message.job)):
             charge.kill_at = charge.kill_at or time.monotonic() + message.grace_s
             with contextlib.suppress(OSError):
-                if charge.attempt.mark("stop", "told"):
-                    charge.attempt.note(f"stopping, since {message.reason}")
+                if charge.marks.mark("stop", "told"):
+                    charge.marks.note(f"stopping, since {message.reason}")
                     charge.is_halted = True
             self._inspect(charge)
         elif isinstance(message, m.Note) and (charge := self._charges.get(message.job)):
-            charge.attempt.note(f"warning: {message.text}")
+            charge.marks.note(f"warning: {message.text}")
         return not isinstance(message, m.Dismiss | m.Reply)
 
     def _inspect(self, charge: _Charge) -> None:
-        attempt, grant = charge.attempt, charge.grant
+        marks, grant = charge.marks, charge.grant
         if self._charges.get(grant.job) is not charge:
             return
-        boot, _, birth = (start := attempt.read("start") or "").partition(" ")
+        boot, _, birth = (start := marks.read("start") or "").partition(" ")
         is_alive = boot == procfs.boot() and procfs.is_alive(birth)
-        if end := attempt.read("end"):  # after `is_alive`, so that no end slips between
+        if end := marks.read("end"):  # after `is_alive`, so that no end slips between
             how, _, status = end.partition(" ")
             self._report(charge, how, int(status))
         elif is_alive:
@@ -141,15 +141,15 @@ class Runner:
     def _begin(self, charge: _Charge) -> None:
         try:
             if not charge.grant.may_start or charge.kill_at:
-                charge.attempt.mark("start", "never")
+                charge.marks.mark("start", "never")
             elif charge.was_forked:
                 raise GpurailError("its keeper could not begin. See runner.log")
             else:
                 self._hand_over(charge)
         except (GpurailError, OSError) as error:
-            charge.attempt.note(str(error))
+            charge.marks.note(str(error))
             print(f"job {charge.grant.job}: {error}", flush=True)
-            self._report(charge, "exited", keeper.OWN_FAILURE)
+            self._report(charge, "exited", OWN_FAILURE)
 
     def _hand_over(self, charge: _Charge) -> None:
         """To a free keeper, or a new one. If a free one has just left, its channel closes."""
@@ -221,7 +221,8 @@ def _end_orphans(grant: m.Grant, session: int) -> bool:
             )
             is_own |= os.getsid(pid) == session and not is_reused
             is_live = procfs.owner(pid) == user_id() and procfs.is_alive(procfs.birth(pid))
-            left += [pid] * (is_own and is_live)
+            if is_own and is_live:
+                left.append(pid)
     spawn.send(left, signal.SIGKILL)
     return bool(left)
 

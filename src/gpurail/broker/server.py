@@ -17,6 +17,7 @@ from gpurail.base import sockets
 from gpurail.base.config import Settings, load_settings
 from gpurail.base.errors import GpurailError
 from gpurail.base.host import node_name
+from gpurail.base.service_log import log
 from gpurail.broker import address
 from gpurail.broker import messages as m
 from gpurail.broker.desk import IDLE_S, Desk
@@ -196,12 +197,8 @@ class Broker:
 _KEEP_FILE: dict[str, Any] = {"cleanup_socket": False} if sys.version_info >= (3, 13) else {}
 
 
-def log(message: str) -> None:
-    print(time.strftime("%Y-%m-%dT%H:%M:%S"), message, file=sys.stderr, flush=True)
-
-
 def serve_shared(settings: Settings) -> None:
-    folder, path = os.path.abspath(settings.queue_folder), address.shared_socket(settings)
+    folder, path = os.path.abspath(settings.queue_folder), settings.queue_socket
     try:
         os.makedirs(folder, exist_ok=True)
         broker = Broker(settings, folder, None)  # whose store admits no second one

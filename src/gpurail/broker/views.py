@@ -6,12 +6,12 @@ import time
 from collections import Counter
 
 from gpurail.base.units import format_size
-from gpurail.broker.messages import Listed
-from gpurail.broker.model import WHOLE, Shape, Team, Wait
-from gpurail.broker.pool import is_fraction
+from gpurail.broker.messages import QueuedJob
+from gpurail.broker.model import AHEAD, WHOLE, Shape, Team, Wait
 from gpurail.broker.queue import Queue
 from gpurail.broker.store import Row
 from gpurail.broker.team_use import TeamUse
+from gpurail.placement.request import is_fraction
 
 
 def job_id(queue: Queue, job: int) -> str:
@@ -26,23 +26,24 @@ class Listing:
         self._waits: dict[Shape, Wait] = {}
         self._asks: dict[tuple[int, str], str] = {}
 
-    def of(self, row: Row) -> Listed:
+    def of(self, row: Row) -> QueuedJob:
         queue, is_running = self._queue, row.state == "running"
         wait = self._wait(row) if row.state == "queued" else Wait(None)
         reason = "; ".join(filter(None, (wait.reason, row.reason)))
         if is_running and (row.cause or row.is_vacated):
             away = "it has ended, and its status comes when its user's runner is back"
             reason = away if row.is_vacated else f"it is stopping, since {row.reason}"
-        return Listed(
+        return QueuedJob(
             id=job_id(queue, row.id),
             name=row.terms.name,
             user=row.user,
-            account=row.team,
+            account=row.team or row.terms.account,
             state=row.state,
             reason=reason,
             status=row.status,
             asks=self._ask(row),
-            gpus=tuple(map(queue.pool.label, row.gpus)),
+            gpus=row.gpus,
+            gpu_labels=tuple(map(queue.pool.label, row.gpus)),
             share=row.share / WHOLE,
             attempts=row.attempt,
             submit=row.submit,
@@ -57,7 +58,8 @@ class Listing:
     def _ask(self, row: Row) -> str:
         if (key := (row.uid, row.folder or row.key)) not in self._asks:
             request = row.terms.request
-            size = request.gpu_memory if request.gpus is None and is_fraction(row.terms) else None
+            is_by_memory = request.gpus is None and is_fraction(request, row.terms.ranks)
+            size = request.gpu_memory if is_by_memory else None
             size = format_size(size) if isinstance(size, int) else size
             self._asks[key] = str(
                 size or request.gpus or ("named" if request.gpu_ids else row.terms.ranks)
@@ -79,7 +81,7 @@ class Listing:
             self._waits[shape] = Wait(lack, wait.may_start)
         ahead = bisect.bisect_left(queue.lanes[shape], row.id)
         wait = self._waits[shape]
-        return Wait(f"{wait.reason}; {ahead:,} like it ahead") if ahead else wait
+        return Wait(f"{wait.reason}; {ahead:,} {AHEAD}") if ahead else wait
 
 
 def teams(queue: Queue, since: float | None, until: float | None) -> tuple[TeamUse, ...]:

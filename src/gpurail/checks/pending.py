@@ -178,7 +178,7 @@ def _short_of_pairs(cluster: Cluster, claims: Sequence[Json]) -> Cause | None:
         ]
         usable.append(len(kept))
         free.append(sum(_is_free(cluster, node, each) for each in kept))
-    asks = f"it asks for {plural(wanted, 'link')}" + " without guesses" * is_strict
+    asks = f"it asks for {plural(wanted, 'link')}" + (" without guesses" if is_strict else "")
     if wanted > max(usable):
         return Cause(
             "error",

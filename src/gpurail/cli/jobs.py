@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from gpurail.base.config import load_settings
 from gpurail.base.text import printable
 from gpurail.base.units import format_duration
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
+from gpurail.broker.model import AHEAD, IN_QUOTA, IN_TURN
 from gpurail.cli.long_table import long_table, terminal_width
 from gpurail.cli.options import Parser
 from gpurail.cli.output import emit, emit_all, emit_json, say
@@ -41,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
+def _lines(jobs: Sequence[QueuedJob], is_whole: bool) -> Iterator[str]:
     ended, running, queued = ([job for job in jobs if _stage(job) == n] for n in range(3))
     ended.sort(key=lambda job: job.end or 0)
     shown = (
@@ -70,8 +71,8 @@ def _lines(jobs: Sequence[Listed], is_whole: bool) -> Iterator[str]:
     counts = ", ".join(
         f"{count:,} {state}" for state, count in Counter(j.state for j in jobs).items()
     )
-    yield f"\n{counts}." + f" --all shows the other {len(jobs) - len(shown):,}." * (
-        len(shown) < len(jobs)
+    yield f"\n{counts}." + (
+        f" --all shows the other {len(jobs) - len(shown):,}." if len(shown) < len(jobs) else ""
     )
 
 
@@ -80,30 +81,26 @@ def _short_id(whole: str) -> str:
     return native if name == "local" else f"{name}:{native}"
 
 
-def _stage(job: Listed) -> int:
+def _stage(job: QueuedJob) -> int:
     return 0 if engine.has_ended(job) else 1 if job.state == "running" else 2
 
 
-def _gpus(job: Listed) -> str:
+def _gpus(job: QueuedJob) -> str:
     if not job.gpus:
         held = job.asks if job.start and not job.id.startswith("local:") else ""
         return (job.asks and f"wants {job.asks}" if job.state == "queued" else held) or "-"
-    labels = ",".join(each.removeprefix("GPU ")[:12] for each in job.gpus)
+    labels = ",".join(each.removeprefix("GPU ")[:12] for each in job.gpu_labels)
     return labels if job.share == 1 else f"{job.share:g} of {labels}"
 
 
-def _time(job: Listed, now: float) -> str:
+def _time(job: QueuedJob, now: float) -> str:
     since = job.submit if job.state == "queued" else job.start
     return format_duration(max(0.0, (job.end or now) - since)) if since else "-"
 
 
-def _why(job: Listed) -> list[str]:
-    reason = "; ".join(
-        part for part in job.reason.split("; ") if not part.endswith("like it ahead")
-    )
+def _why(job: QueuedJob) -> list[str]:
+    reason = "; ".join(part for part in job.reason.split("; ") if not part.endswith(AHEAD))
     if job.state == "queued":
         when = job.may_start and time.strftime("%a %H:%M", time.localtime(job.may_start))
         return [f"{reason}. It may start by {when}" if when else reason]
-    return (
-        [reason] if reason and (job.end or not reason.startswith(("it was its", "within"))) else []
-    )
+    return [reason] if reason and (job.end or reason not in (IN_TURN, IN_QUOTA)) else []

@@ -9,6 +9,8 @@ import sys
 import webbrowser
 from collections.abc import Sequence
 
+from msgspec.structs import asdict, replace
+
 from gpurail.base.errors import InputError
 from gpurail.base.text import printable
 from gpurail.base.units import parse_quantity
@@ -64,10 +66,10 @@ def _up(arguments: Sequence[str]) -> int:
         job = lab.allocation(request, values | {"option": flags.options}, shown) or flags.job
         found = lab.up(_way(flags), flags.env, job, flags.dir, flags.port, warn)
     if _others_may_read_output():
-        found = found._replace(url=found.url.partition("?")[0])
+        found = replace(found, url=found.url.partition("?")[0])
         warn(f"others may read this output, so it has no token. Open {found.page}")
     if flags.format == "json":
-        emit_json({"format": "gpurail-lab-status", "version": 1} | found._asdict())
+        emit_json({"format": "gpurail-lab-status", "version": 1} | asdict(found))
     else:
         within = f", in job {found.job}" if found.job else ""
         rows = [

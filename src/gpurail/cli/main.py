@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import gpurail
-from gpurail.base.errors import CommandError, GpurailError, InputError, suggest
+from gpurail.base.errors import OWN_FAILURE, CommandError, GpurailError, InputError, suggest
 from gpurail.cli.output import emit, say
 
 COMMANDS = {
@@ -29,7 +29,7 @@ COMMANDS = {
     "site": "set up a machine or a cluster for all its users",
     "completion": "print the lines that let a shell complete gpurail",
 }
-BAD_INPUT, FAILURE, RUN_FAILURE = 2, 1, 125
+BAD_INPUT, FAILURE = 2, 1
 INTERRUPTED, CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
@@ -50,7 +50,7 @@ def call(arguments: Sequence[str]) -> int:
         if isinstance(error, CommandError):
             return error.status
         if name in ("run", "wait"):  # any other status could be the job's own
-            return RUN_FAILURE
+            return OWN_FAILURE
         return BAD_INPUT if isinstance(error, InputError) else FAILURE
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

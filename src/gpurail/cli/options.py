@@ -134,7 +134,7 @@ class Parser(argparse.ArgumentParser):
         self.add_sysfs()
 
     def add_ignored_machine(self) -> None:
-        """Every command takes it, even one that does not depend on the machine."""
+        """So that a script can rehearse by giving it to every command of a user's."""
         self.add_argument("--machine", help=argparse.SUPPRESS)
 
     def add_sysfs(self) -> None:

@@ -15,7 +15,7 @@ def opening_line(plan: Plan) -> str:
     ranks = plan.ranks or seat.size or 1
     if plan.world_size == 1:
         return f"{where}{_rail(plan, placement.bindings[0])}"
-    if plan.situation.share:
+    if plan.situation.own_gpu_count:
         return f"{where}rank 0 of {plan.world_size}: {_rail(plan, placement.bindings[0])}"
     here = "" if ranks == plan.world_size else f" of {plan.world_size} on {plan.situation.node}"
     return (

@@ -69,7 +69,7 @@ def _node_table(job: Job) -> Iterator[RenderableType]:
             job.nodes,
             {
                 "Node": lambda n: n.node,
-                ">GPUs": lambda n: str(n.gpus),
+                ">GPUs": lambda n: str(n.gpu_count),
                 "Model": lambda n: n.model or "-",
             },
             {
@@ -109,7 +109,7 @@ def _step_table(job: Job) -> Iterator[RenderableType]:
         {
             ">Use": (lambda step: step.utilization, format_percent),
             ">Peak use": (lambda step: step.peak_utilization, format_percent),
-            ">Peak memory": (lambda step: step.peak_memory_bytes, format_size),
+            ">Peak memory": (lambda step: step.memory_peak_bytes, format_size),
         },
     )
     if any(step.peak_utilization is not None for step in job.steps):

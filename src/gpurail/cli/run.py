@@ -1,23 +1,24 @@
 """`gpurail run`."""
 
 import argparse
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from gpurail.base.config import has_shared_queue, load_settings
-from gpurail.base.errors import CommandError, GpurailError, InputError, shell_status
+from gpurail.base.config import Settings, has_shared_queue, load_settings
+from gpurail.base.errors import OWN_FAILURE, CommandError, GpurailError, InputError, shell_status
+from gpurail.base.shell import as_options
+from gpurail.base.text import storable
 from gpurail.cli import plan_text
 from gpurail.cli.options import Parser, users_environment
 from gpurail.cli.output import emit, emit_json, say, warn
 from gpurail.launch.command import locate
-from gpurail.launch.engines import FAILURE_FILE
+from gpurail.launch.engines import FAILURE_FILE, note_failure
 from gpurail.launch.plan import Plan, check_count, make_plan
 from gpurail.launch.run import run, warnings
-from gpurail.launch.situation import Situation, survey
+from gpurail.launch.situation import survey
 from gpurail.placement.request import Request, as_flags, parse
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         return _main(arguments, failure_file)
     except GpurailError as error:
-        _note_failure(failure_file, error.status if isinstance(error, CommandError) else 125)
+        note_failure(failure_file, error.status if isinstance(error, CommandError) else OWN_FAILURE)
         raise
 
 
@@ -48,23 +49,12 @@ def _main(arguments: Sequence[str], failure_file: str | None) -> int:
     environ = users_environment()
     if not command and not flags.dry_run:
         raise InputError("no command was given. Put it after --, as in: gpurail run -- python x.py")
+    if flags.format == "json" and not flags.dry_run:
+        raise InputError("--format is for --dry-run. For a job, run: gpurail report --format json")
     path = "" if flags.dry_run else locate(command, environ)
     if flags.launcher and not flags.dry_run:
         return _everywhere(flags, request, command, environ)
-    situation = survey(settings, environ)
-    lease = None if flags.dry_run else _from_queue(situation, request, flags, command)
-    if lease:
-        from gpurail.broker import granted
-
-        situation = granted.within(
-            survey(settings, environ) if flags.wait else situation,
-            lease.grant,
-            flags.account,
-            command,
-        )
-        plan = granted.plan(situation, request, flags.ranks, lease.grant)
-    else:
-        plan = make_plan(situation, request, flags.ranks, claim=not flags.dry_run)
+    plan, queued = _plan(flags, settings, environ, request, command)
     for warning in warnings(plan, command):
         warn(warning)
     if flags.dry_run:
@@ -72,8 +62,8 @@ def _main(arguments: Sequence[str], failure_file: str | None) -> int:
     speaks = not settings.quiet and plan.situation.seat.world_rank == 0
     if speaks:
         say(plan_text.opening_line(plan))
-    outcome = run(plan, path, command, warn, lease.release if lease else None)
-    _note_failure(failure_file, shell_status(outcome.returncode))
+    outcome = run(plan, path, command, warn, queued.release if queued else None)
+    note_failure(failure_file, shell_status(outcome.returncode))
     if speaks and outcome.record:
         try:
             from gpurail.reporting.summary import closing_lines
@@ -89,42 +79,39 @@ def _main(arguments: Sequence[str], failure_file: str | None) -> int:
     os._exit(outcome.returncode - (outcome.returncode >> 31 << 32))  # Windows' have 32 bits
 
 
-def _note_failure(path: str | None, status: int) -> None:
-    """The first rank to fail gives the job's status. A launcher may give a later one's."""
-    if path and status:
-        with contextlib.suppress(OSError), open(path, "x") as file:
-            file.write(str(status))
-
-
 def _everywhere(
     flags: argparse.Namespace, request: Request, command: Sequence[str], environ: dict[str, str]
 ) -> int:
     from gpurail.launch import everywhere
 
-    words = as_flags(request) + [f"--machine={name}" for name in flags.machine or ()]
-    given = {name: getattr(flags, name) for name in _SETTINGS[1:]}
-    words += [f"--{name}={value}" for name, value in given.items() if isinstance(value, str)]
-    words += ["--quiet"] * bool(flags.quiet) + {True: ["--uuids"], False: ["--no-uuids"]}.get(
-        flags.uuids, []
-    )
+    given = {name: getattr(flags, name) for name in (*_SETTINGS, "account")}
+    words = [*as_flags(request), *as_options(**given, no_uuids=flags.uuids is False)]
     check_count(flags.ranks)
     return everywhere.run(flags.launcher, flags.ranks or 1, [*words, "--", *command], environ)
 
 
-def _from_queue(
-    situation: Situation, request: Request, flags: argparse.Namespace, command: Sequence[str]
-) -> "Foreground | None":
-    is_part = bool(parse(request).fraction)
-    if not (flags.wait or is_part or has_shared_queue(situation.settings)):
-        return None
-    from gpurail.broker import foreground, fractions
-    from gpurail.broker.model import WHOLE
+def _plan(
+    flags: argparse.Namespace,
+    settings: Settings,
+    environ: dict[str, str],
+    request: Request,
+    command: Sequence[str],
+) -> "tuple[Plan, Foreground | None]":
+    """Also gives the job's place in the queue, if its GPUs come from there."""
+    situation = survey(settings, environ)
+    wants_queue = flags.wait or parse(request).fraction or has_shared_queue(settings)
+    if wants_queue and not flags.dry_run:
+        from gpurail.broker import foreground, fractions, granted
 
-    name, team = os.path.basename(command[0]), (flags.account, flags.preemptible)
-    lease = foreground.take(situation, request, flags.ranks, name, team, flags.wait, warn)
-    if lease and lease.grant.share < WHOLE:
-        say(fractions.describe(situation.environ))
-    return lease
+        name, team = os.path.basename(command[0]), (flags.account, flags.preemptible)
+        if queued := foreground.take(situation, request, flags.ranks, name, team, flags.wait, warn):
+            situation = survey(settings, environ) if flags.wait else situation  # time has passed
+            situation = granted.within(situation, queued.grant, flags.account, command)
+            if situation.allocation.share < 1:
+                say(fractions.describe(environ))
+            return granted.plan(situation, request, flags.ranks, queued.grant), queued
+    situation = replace(situation, account=flags.account and storable(flags.account)[:200])
+    return make_plan(situation, request, flags.ranks, claim=not flags.dry_run), None
 
 
 def _show(plan: Plan, form: str) -> int:
@@ -143,7 +130,7 @@ def _parser() -> Parser:
         "it. Under srun, mpirun or torchrun, each rank gets its own rail.",
         _EXAMPLES,
     )
-    add = parser.add_request("default: all of an allocation, or one a rank")
+    add = parser.add_request("or a fraction (default: all of an allocation, or one a rank)")
     add("--oversubscribe", action="store_true", help="let ranks share GPUs")
     add = parser.add_argument_group("binding").add_argument
     add("--ranks", metavar="N", type=int, help="start N processes, with torchrun's variables")

@@ -12,7 +12,7 @@ from rich.text import Text
 from gpurail.base.config import load_settings
 from gpurail.base.errors import InputError
 from gpurail.base.text import plural
-from gpurail.base.units import GIB, format_duration, format_percent
+from gpurail.base.units import GIB, format_duration, format_percent, parse_quantity
 from gpurail.cli import teams
 from gpurail.cli.keys import waiting_for_quit
 from gpurail.cli.options import Parser
@@ -28,11 +28,11 @@ def main(arguments: Sequence[str]) -> int:
     description = "Show this machine live: each rail, who holds it, its use, and its idle time."
     parser = Parser("top", "[options]", description, "  gpurail top\n  gpurail top --once")
     parser.add_argument("--once", action="store_true", help="print and stop, as into a pipe")
-    parser.add_argument("--interval", metavar="SECONDS", type=float, default=1.0, help="default: 1")
+    parser.add_argument("--interval", metavar="TIME", default="1s", help="default: 1s")
     parser.add_format()
     parser.add_machine()
     flags = parser.read(arguments)
-    if not 0.2 <= flags.interval <= 10:
+    if not 0.2 <= (interval := parse_quantity(flags.interval, "time")) <= 10:
         raise InputError("--interval must be from 0.2 to 10 seconds.")
     with Lookout(load_settings(machine=flags.machine, sysfs=flags.sysfs)) as lookout:
         if flags.format == "json":
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
         elif flags.once or not (sys.stdout and sys.stdout.isatty()):
             show(_view(lookout.settled_look()), None)
         else:
-            _follow(lookout, flags.interval)
+            _follow(lookout, interval)
     return 0
 
 
@@ -58,7 +58,7 @@ def _follow(lookout: Lookout, seconds: float) -> None:
 def _view(now: Now) -> Iterator[RenderableType]:
     held = [rail for rail in now.rails if rail.holders]
     wasted = sum(map(_is_wasted, held))
-    yield text(f"{now.node}{' (rehearsal: a described machine)' * now.rehearsal}", "bold")
+    yield text(f"{now.node}{' (rehearsal: a described machine)' if now.rehearsal else ''}", "bold")
     counts = f"{plural(len(now.rails), 'GPU')}, {len(held)} held"
     tail = f", {wasted} of them idle for over a minute" if wasted else ""
     yield text(f"{time.strftime('%H:%M:%S', time.localtime(now.time))}  {counts}{tail}")

@@ -53,8 +53,10 @@ def _inventory(machine: Machine) -> str:
         for gpu in machine.gpus
     )
     parts = [f"{count} x {model}" for model, count in models.items()]
-    parts += [plural(len(machine.nics), "RDMA NIC")] * machine.lists_nics
-    parts += [plural(len(machine.cores), "core")] * bool(machine.sockets)
+    if machine.lists_nics:
+        parts.append(plural(len(machine.nics), "RDMA NIC"))
+    if machine.sockets:
+        parts.append(plural(len(machine.cores), "core"))
     if machine.sockets and (nodes := sum(bool(node.cpus) for node in machine.numa_nodes)):
         parts.append(plural(nodes, "NUMA node"))
     return ", ".join(parts)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from gpurail.base.config import Settings, load_settings
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import from_json, last_lines, to_json
-from gpurail.base.host import node_name
+from gpurail.base.host import node_name, own_module
 from gpurail.base.progress import Progress
 from gpurail.base.units import format_duration
 from gpurail.dask import control, software
@@ -78,7 +78,7 @@ class Allocated:
             if time.monotonic() > due:
                 (listed,), due = jobs.jobs([job]), time.monotonic() + next(backoff)
                 progress.begin(
-                    f"job {job} is {listed.state}" + f": {listed.reason}" * bool(listed.reason)
+                    f"job {job} is {listed.state}" + (f": {listed.reason}" if listed.reason else "")
                 )
             if engine.has_ended(listed):
                 lines = (f"    {each}" for each in last_lines(listed.log or "", 8))
@@ -113,7 +113,7 @@ def _spec(options: Options, profile: Profile, settings: Settings) -> JobSpec:
     count = parse(spec.request).count
     cpus = spec.request.cpus or (count[0] if count else 1) * options.threads
     inside = replace(options, on=None, request=Request(gpus=spec.request.gpus), preemptible=False)
-    words = [sys.executable, "-P", "-m", __spec__.name, to_json(inside).decode(), node_name()]
+    words = [*own_module(__spec__.name), to_json(inside).decode(), node_name()]
     return replace(spec, commands=[words], request=replace(spec.request, cpus=cpus))
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from gpurail.base import procfs
 from gpurail.base.errors import GpurailError
+from gpurail.base.host import own_module
 from gpurail.dask.documents import Roster, State
 from gpurail.dask.folder import BEAT_S, Folder
 from gpurail.launch.spawn import send
@@ -69,7 +70,7 @@ class _Keeper:
         self._beat(phase="ended")
 
     def _start(self) -> None:
-        scheduler = (sys.executable, "-P", "-m", "gpurail.dask.scheduler", self._folder.path)
+        scheduler = (*own_module("gpurail.dask.scheduler"), self._folder.path)
         # It ends when its input closes, and the nodes end with it, even if the keeper is killed.
         with open(self._folder.log("scheduler"), "ab") as log:
             self._children.append(

@@ -27,10 +27,10 @@ from gpurail.dask.folder import Folder
 from gpurail.dask.placing import LEAST_MEMORY, Place
 from gpurail.devices import cuda
 from gpurail.launch import launchers, nodes
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.plan import Plan
 from gpurail.launch.run import meter_for, warnings
 from gpurail.launch.situation import Situation, survey
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.usage.recorder import Exit, Recorder
 
 _SCRATCH_VARIABLES = ("SLURM_TMPDIR", "PBS_JOBFS", "LOCAL_SCRATCH")

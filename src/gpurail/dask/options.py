@@ -10,6 +10,7 @@ import msgspec
 
 from gpurail.base.errors import InputError, suggest
 from gpurail.base.names import checked_name
+from gpurail.base.paths import absolute_if_there
 from gpurail.base.units import MIB, parse_quantity
 from gpurail.placement.request import Request, texts
 from gpurail.schedulers.spec import parse_limit
@@ -63,6 +64,8 @@ def parse(given: Mapping[str, Any]) -> Options:
     """From keywords or flags, the request's among them. None is not given."""
     known = (*Request.__struct_fields__, *Options.__struct_fields__[1:])
     values = {name: value for name, value in given.items() if value is not None}
+    if "device_memory_limit" in values:  # Dask-CUDA's name for it
+        values["spill_threshold"] = values.pop("device_memory_limit")
     if unknown := next((name for name in values if name not in known), None):
         raise InputError(f"unknown option '{unknown}'. {suggest(unknown, known)}")
     request = Request(**{n: values.pop(n) for n in Request.__struct_fields__ if n in values})
@@ -107,7 +110,7 @@ def _converted(name: str, value: Any) -> Any:
         return checked_name(value)
     if name == "machine":
         names = [value] if isinstance(value, str | os.PathLike) else value
-        return tuple(os.path.abspath(each) if os.path.exists(each) else str(each) for each in names)
+        return tuple(absolute_if_there(os.fspath(each)) for each in names)
     if name in ("scratch", "sysfs"):
         return os.path.abspath(os.path.expanduser(value))
     try:

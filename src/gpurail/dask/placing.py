@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 def dry_plan(situation: Situation, request: Request) -> Plan:
     """By default, for all the GPUs that are to be had."""
-    alone = replace(situation, seat=Seat(), share=None, pinned=None)
+    alone = replace(situation, seat=Seat(), own_gpu_count=None, pinned=None)
     wanted = request if request.gpus or request.gpu_ids else replace(request, gpus="all")
     return make_plan(alone, wanted, None, claim=False)
 
@@ -67,7 +67,7 @@ def claim(
         settings=replace(situation.settings, visible="own" if is_mig else "rotated", uuids=True),
         allocation=replace(situation.allocation, job=job),
         seat=Seat(world_rank=number, world_size=len(orders.nodes), token=f"dask-{orders.name}"),
-        share=None,
+        own_gpu_count=None,
     )
     return make_plan(situation, replace(request, gpus=len(gpus)), len(gpus), claim=True), lease
 
@@ -103,7 +103,8 @@ def places(plan: Plan, orders: Orders, node: str, scratch: str) -> list[Place]:
 
 def _gpu_sizes(options: Options, gpu: Gpu) -> dict[str, int | None]:
     names = ["rmm_pool_size", "rmm_maximum_pool_size", "spill_threshold"]
-    names += ["cudf_spill"] * (not isinstance(options.cudf_spill, bool))
+    if not isinstance(options.cudf_spill, bool):
+        names.append("cudf_spill")
     sizes = {name: in_bytes(getattr(options, name), gpu.memory_bytes) for name in names}
     for name, size in sizes.items():
         if size and gpu.memory_bytes and size > gpu.memory_bytes:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from gpurail.base import procfs
 from gpurail.base.config import load_settings
 from gpurail.base.errors import GpurailError
 from gpurail.base.files import to_json
-from gpurail.base.host import IS_WINDOWS
+from gpurail.base.host import IS_WINDOWS, own_module
 from gpurail.base.jobid import STANDALONE, JobId
 from gpurail.base.progress import Progress
 from gpurail.base.text import storable
@@ -28,8 +27,8 @@ from gpurail.dask.joining import wait_for_workers
 from gpurail.dask.options import Options, parse
 from gpurail.dask.placing import dry_plan, is_queued
 from gpurail.launch import engines, nodes
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.situation import Situation, survey
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.usage.meter import Warn
 
 if TYPE_CHECKING:
@@ -147,8 +146,8 @@ class Started:
         return state
 
     def _launch(self, situation: Situation, reach: spread.Spread) -> None:
-        python, own = (sys.executable, "-P", "-m"), dict(os.environ)
-        command = (*python, "gpurail.dask.node", self.folder.path)
+        own = dict(os.environ)
+        command = (*own_module("gpurail.dask.node"), self.folder.path)
         launches = tuple(
             keeper.Launch(
                 each.nodes,
@@ -166,7 +165,7 @@ class Started:
         files = tuple(filter(os.path.exists, [own.get(_NODE_FILES.get(kind, ""), "")]))
         with open(self.folder.log("launcher"), "ab") as log:
             self._keeper = subprocess.Popen(
-                (*python, "gpurail.dask.keeper", self.folder.path),
+                (*own_module("gpurail.dask.keeper"), self.folder.path),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

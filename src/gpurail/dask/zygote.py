@@ -40,7 +40,7 @@ def start(orders: Orders, first: Place) -> None:
     if os.environ.setdefault(_METHOD, "forkserver") == "forkserver":
         from multiprocessing import forkserver
 
-        forkserver.set_forkserver_preload([*_MODULES, *["dask_cuda"] * orders.is_cuda])
+        forkserver.set_forkserver_preload([*_MODULES, *(["dask_cuda"] if orders.is_cuda else [])])
         forkserver.ensure_running()
 
 

@@ -220,8 +220,8 @@ def _sweep() -> None:
 
 
 def _discard(labels: Sequence[str], group: str | None) -> None:
-    for words in [("stats", "-r", label) for label in labels] + [
-        ("group", "-d", group or "")
-    ] * bool(group):
+    for words in [("stats", "-r", label) for label in labels] + (
+        [("group", "-d", group or "")] if group else []
+    ):
         with contextlib.suppress(DcgmError):
             _dcgmi(*words)

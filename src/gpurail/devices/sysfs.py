@@ -26,9 +26,9 @@ def read(path: str) -> str:
     return read_bytes(path).decode("ascii", "replace").strip()
 
 
-def read_int(path: str, base: int = 10) -> int | None:
+def read_int(path: str) -> int | None:
     try:
-        return int(read(path), base)
+        return int(read(path))
     except ValueError:
         return None
 

@@ -1,5 +1,6 @@
 """The batch job that this process belongs to, as its engine's variables tell it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from gpurail.base import procfs
 from gpurail.base.jobid import JobId
 from gpurail.base.text import storable
 from gpurail.base.units import MIB
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 _MAX_NODES = 100_000
 _JOB_VARIABLES = {
@@ -178,3 +179,10 @@ def _words(environ: Mapping[str, str], variable: str) -> list[str]:
             return file.read(16 << 20).split()
     except OSError:
         return []
+
+
+def note_failure(path: str | None, status: int) -> None:
+    """The first rank to fail gives the job's status. A launcher may give a later one's."""
+    if path and status:
+        with contextlib.suppress(OSError), open(path, "x") as file:
+            file.write(str(status))

@@ -6,9 +6,9 @@ import socket
 from gpurail.base import procfs
 from gpurail.base.errors import InputError
 from gpurail.launch import launchers, parent
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.plan import Plan
 from gpurail.placement.binding import Binding
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.usage.processes import JOB_VARIABLE, RANK_VARIABLE
 
 # Below Linux's ephemeral ports, which other connections take at random.
@@ -70,7 +70,7 @@ def _is_gpurails_alone(name: str) -> bool:
 def _machine_variables(plan: Plan) -> dict[str, str]:
     """A nested gpurail must see the same machine, even from another folder."""
     settings = plan.situation.settings
-    if names := [os.path.abspath(n) if os.path.exists(n) else n for n in settings.machines]:
+    if names := settings.machines_from_anywhere:
         return {"GPURAIL_MACHINE": os.pathsep.join(names)}
     return {} if settings.sysfs == "/sys" else {"GPURAIL_SYSFS": os.path.abspath(settings.sysfs)}
 

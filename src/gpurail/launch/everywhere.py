@@ -17,15 +17,15 @@ import msgspec
 
 from gpurail.base import paths
 from gpurail.base.config import load_settings
-from gpurail.base.errors import GpurailError, InputError, shell_status
+from gpurail.base.errors import OWN_FAILURE, GpurailError, InputError, shell_status
 from gpurail.base.files import from_json, to_json, write_atomically
-from gpurail.base.host import node_name
+from gpurail.base.host import node_name, own_module
 from gpurail.launch import engines, launchers, nodes
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.launch.engines import note_failure
 from gpurail.launch.nodes import Start
 from gpurail.launch.situation import survey
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
-_SELF = (sys.executable, "-P", "-m")
 _GRACE_S = 15.0
 
 
@@ -63,7 +63,7 @@ def run(launcher: str, ranks: int, arguments: Sequence[str], environ: Mapping[st
         max((each.count(",") + 1 for each in visibility.values()), default=0),
     )
     folder = _save(errand)
-    command = (*_SELF, "gpurail.launch.everywhere", folder)
+    command = (*own_module("gpurail.launch.everywhere"), folder)
     try:
         if launcher == "mpiexec":
             return _wait([nodes.by_mpiexec(engine.nodes, command, environ, ranks)], folder)
@@ -140,7 +140,7 @@ def _on_node(folder: str, number: int | None) -> None:
             environ |= errand.visibility
         elif len(survey(load_settings(), environ).allocation.gpus) > errand.visible_gpus:
             raise GpurailError(nodes.UNKNOWN_GPUS.format(launcher="the launcher"))
-    os.execve(sys.executable, (*_SELF, "gpurail", "run", way, *errand.words), environ)
+    os.execve(sys.executable, (*own_module("gpurail"), "run", way, *errand.words), environ)
 
 
 if __name__ == "__main__":
@@ -154,6 +154,5 @@ if __name__ == "__main__":
     except GpurailError as error:
         trouble = str(error)
     print(f"gpurail: on {node_name()}, {trouble.rstrip('.')}.", file=sys.stderr)
-    with contextlib.suppress(OSError), open(f"{sys.argv[1]}/failure", "x") as failure:
-        failure.write("125")
-    sys.exit(125)
+    note_failure(f"{sys.argv[1]}/failure", OWN_FAILURE)
+    sys.exit(OWN_FAILURE)

@@ -7,8 +7,6 @@ from gpurail.placement.names import matching
 from gpurail.placement.variables import ABOVE_ROCR, CUDA, ROCR
 from gpurail.topology.machine import Gpu, Machine
 
-VISIBILITY_VARIABLES = (ROCR, *ABOVE_ROCR)
-
 
 def visible_gpus(machine: Machine, environ: Mapping[str, str]) -> tuple[list[Gpu], str | None]:
     """In the order that the variables give, with the settings that withhold the others."""

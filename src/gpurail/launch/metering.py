@@ -29,7 +29,7 @@ def open_meter(
         launch=identity[1],
         attempt=engine.attempt if engine else 0,
         step=engine.step if engine else None,
-        account=engine.account if engine else None,
+        account=(engine and engine.account) or situation.account,
         partition=engine.partition if engine else None,
         name=engine.name if engine else None,
         world_size=world_size,

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from gpurail.base import procfs
 from gpurail.base.errors import InputError
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.parent import VARIABLE as PARENT
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 # Each engine's own remote shell, whose processes belong to the job and get its GPUs.
 _SHELLS = {"pbs": "pbs_tmrsh", "lsf": "blaunch"}
@@ -99,7 +99,11 @@ def side_steps(
         requests = {(node,): f"{flag}={count}" for node, count in gpus.items()}
     asks = any(gpus.values())
     return [
-        Start(nodes, ("srun", *job, *_one_each(nodes), *[request] * asks, *_ASIDE, *command), own)
+        Start(
+            nodes,
+            ("srun", *job, *_one_each(nodes), *([request] if asks else []), *_ASIDE, *command),
+            own,
+        )
         for nodes, request in requests.items()
     ]
 

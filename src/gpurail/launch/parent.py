@@ -11,7 +11,7 @@ from gpurail.base.cpuset import CpuSet
 from gpurail.base.files import from_json, to_json
 from gpurail.base.jobid import JobId
 from gpurail.launch.engines import EngineJob
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 VARIABLE = "GPURAIL_PARENT"
 # Apptainer and Singularity pass variables with these prefixes through --cleanenv.

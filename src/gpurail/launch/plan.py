@@ -32,7 +32,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 
 def make_plan(situation: Situation, request: Request, ranks: int | None, *, claim: bool) -> Plan:
     seat, demand = situation.seat, parse(request)
-    if demand.fraction:
+    if demand.fraction and (claim or situation.allocation.is_granted):
         raise InputError(
             f"--gpus {request.gpus}: only the queue hands out part of a GPU. Use `gpurail submit`, "
             "or `gpurail run` outside any other job."
@@ -43,8 +43,8 @@ def make_plan(situation: Situation, request: Request, ranks: int | None, *, clai
         situation = replace(situation, pinned=None)
     if situation.pinned is not None:
         demand = replace(demand, cpus=None)
-    if situation.share and not ranks:
-        lease, placement = _apart(situation, demand, situation.share, claim)
+    if situation.own_gpu_count and not ranks:
+        lease, placement = _apart(situation, demand, situation.own_gpu_count, claim)
     else:
         lease = acquire(situation, demand, ranks or seat.size or 1, claim=claim)
         if set(lease.terms.choice.gpus) <= set(situation.allocation.gpus):
@@ -53,6 +53,8 @@ def make_plan(situation: Situation, request: Request, ranks: int | None, *, clai
             lease.release()
             lease, placement = _apart(situation, demand, 1, claim)
     warnings = (*situation.warnings, *placement.warnings, *pinning)
+    if demand.fraction:
+        warnings += (f"the queue would grant {demand.fraction:g} of a GPU, maybe of another one",)
     placement = replace(placement, warnings=warnings)
     return Plan(situation=situation, placement=placement, lease=lease, ranks=ranks)
 
@@ -77,7 +79,8 @@ def _in_common(situation: Situation, demand: Demand, lease: Lease, ranks: int | 
     count, gpus = ranks or seat.size or 1, situation.gpus(choice.gpus)
     # A process that sees several MIG instances can use only the first.
     is_mig = any(gpu.id.startswith("MIG-") for gpu in gpus)
-    usual = "own" if is_mig else "all" if ranks else seat.visible
+    picks_by_rank = ranks or situation.settings.torch_env
+    usual = "own" if is_mig else "all" if picks_by_rank else seat.visible
     style = replace(_style(situation, demand), visible=situation.settings.visible or usual)
     placement = lay_out(situation.topology, situation.allocation, choice, count, style)
     return placement if ranks else replace(placement, bindings=(placement.bindings[seat.rank],))

@@ -10,7 +10,7 @@ from gpurail.launch.containers import docker_warning
 from gpurail.launch.environment import environments
 from gpurail.launch.metering import open_meter
 from gpurail.launch.plan import Plan
-from gpurail.placement.binding import Binding
+from gpurail.placement.binding import KEEPING, Binding
 from gpurail.usage.meter import Meter, Warn
 from gpurail.usage.record import Rank, Record
 from gpurail.usage.recorder import Recorder
@@ -91,10 +91,10 @@ def pinning(plan: Plan, binding: Binding) -> affinity.Pinning | None:
 def warnings(plan: Plan, arguments: Sequence[str] = ()) -> list[str]:
     """Under a launcher, only a node's first rank says what holds for all of them."""
     is_first = plan.situation.seat.rank == 0
-    found = list(plan.placement.warnings) if is_first or plan.situation.share else []
+    found = list(plan.placement.warnings) if is_first or plan.situation.own_gpu_count else []
     for binding in plan.placement.bindings:
         is_spokesman = is_first and binding is plan.placement.bindings[0]
-        found += (w for w in binding.warnings if is_spokesman or not w.startswith("keeping"))
+        found += (w for w in binding.warnings if is_spokesman or not w.startswith(KEEPING))
         found += filter(
             None, [docker_warning(arguments, binding, plan.situation.gpus(binding.gpus))]
         )

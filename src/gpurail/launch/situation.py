@@ -12,13 +12,13 @@ from gpurail.base.errors import InputError
 from gpurail.base.host import node_name
 from gpurail.launch import affinity, engines, launchers
 from gpurail.launch.engines import EngineJob
-from gpurail.launch.inherited import VISIBILITY_VARIABLES, visible_gpus
+from gpurail.launch.inherited import visible_gpus
 from gpurail.launch.launchers import Seat
 from gpurail.launch.parent import Parent, inherit
 from gpurail.launch.views import pinned_cores, private_share
 from gpurail.placement.allocation import Allocation
 from gpurail.placement.names import matching
-from gpurail.placement.variables import CUDA, THREADS
+from gpurail.placement.variables import CUDA, THREADS, VISIBILITY_VARIABLES
 from gpurail.topology.load import read_topology
 from gpurail.topology.machine import Gpu, Machine
 from gpurail.topology.pairing import Topology
@@ -39,10 +39,11 @@ class Situation(msgspec.Struct, frozen=True, kw_only=True):
     seat: Seat
     allocation: Allocation
     # How many GPUs are this rank's, where it cannot see those of the node's other ranks.
-    share: int | None
+    own_gpu_count: int | None
     # The cores of each of the node's ranks, if their launcher pinned them; empty if not known.
     pinned: list[CpuSet] | None
     warnings: tuple[str, ...]
+    account: str | None = None  # the user's word, for where no engine has one
 
     def gpus(self, ids: tuple[str, ...]) -> list[Gpu]:
         by_id = {gpu.id: gpu for gpu in self.topology.machine.devices}
@@ -71,7 +72,6 @@ def survey(
     allocation = Allocation(
         source="parent" if parent.gpus else "engine" if is_granted else "claim",
         job=engine.job if engine else parent.job,
-        nodes=engine.nodes if engine else (node,),
         gpus=tuple(gpu.id for gpu in gpus),
         limited_by=limited_by,
         share=engine.share if engine else 1.0,
@@ -87,7 +87,7 @@ def survey(
         parent=parent,
         seat=seat,
         allocation=allocation,
-        share=share,
+        own_gpu_count=share,
         pinned=pinned_cores(seat, environ) if machine.is_live else None,
         warnings=(*machine.problems, *_doubts(machine, environ, engine, allocation)),
     )

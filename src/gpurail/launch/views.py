@@ -8,8 +8,8 @@ from gpurail.base import procfs
 from gpurail.base.cpuset import CpuSet
 from gpurail.launch import affinity, launchers
 from gpurail.launch.engines import number
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.launchers import Seat
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 
 
 def private_share(seat: Seat, visible: int, environ: Mapping[str, str]) -> int | None:

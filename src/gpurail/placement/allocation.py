@@ -13,7 +13,6 @@ class Allocation(msgspec.Struct, frozen=True, kw_only=True):
 
     source: Literal["parent", "engine", "claim"] = "claim"
     job: JobId | None = None
-    nodes: tuple[str, ...] = ()
     # Ids in their inherited order, and the variable or engine that withholds the others.
     gpus: tuple[str, ...]
     limited_by: str | None = None

@@ -14,6 +14,8 @@ from gpurail.topology.cores import divide
 from gpurail.topology.machine import Gpu
 from gpurail.topology.pairing import Topology
 
+KEEPING = "keeping your"  # begins the warning about a variable that the user has set
+
 
 class Binding(msgspec.Struct, frozen=True, kw_only=True):
     """One rank's rails. `gpus` are ids. In `environment`, None removes a variable.
@@ -116,7 +118,7 @@ def _bind(
             tuning[variables.THREADS] = str(sum(bool(core & cpus) for core in machine.cores) or 1)
         environment |= {name: value for name, value in tuning.items() if name not in style.settings}
         warnings += [
-            f"keeping your {name}={style.settings[name]} (gpurail would set {value})"
+            f"{KEEPING} {name}={style.settings[name]} (gpurail would set {value})"
             for name, value in tuning.items()
             if style.settings.get(name, value) != value
         ]

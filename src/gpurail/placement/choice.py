@@ -17,6 +17,8 @@ from gpurail.topology.distance import link_speed
 from gpurail.topology.machine import Gpu, Machine
 from gpurail.topology.pairing import Topology
 
+TAKING = "taking"  # begins the warning about a GPU that is named, but in use
+
 
 class Choice(msgspec.Struct, frozen=True):
     """`gpus` are ids, in the order in which ranks take them."""
@@ -49,7 +51,7 @@ def choose(
     if len(chosen) < ranks and not demand.oversubscribe:
         raise _too_many_ranks(ranks, len(chosen))
     warnings = [
-        f"taking {gpu.label} although {objections[gpu.id].reason}"
+        f"{TAKING} {gpu.label} although {objections[gpu.id].reason}"
         for gpu in chosen
         if gpu.id in objections
     ]

@@ -4,8 +4,10 @@ import re
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from gpurail.base.errors import InputError
+from gpurail.base.shell import as_options
 from gpurail.base.units import parse_quantity
 from gpurail.placement.constraints import (
     Constraint,
@@ -25,7 +27,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     gpus: int | float | str | None = None
-    gpu_ids: str | Sequence[int | str] = ()
+    gpu_ids: int | str | Sequence[int | str] = ()
     gpu_memory: int | str | None = None
     host_memory: int | str | None = None
     cpus: int | None = None
@@ -35,6 +37,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     oversubscribe: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.gpu_ids, int):  # or GPU 0 would pass for none
+            force_setattr(self, "gpu_ids", (self.gpu_ids,))
         parse(self)
 
 
@@ -49,6 +53,7 @@ class Demand(msgspec.Struct, frozen=True):
     cpus: int | None
     oversubscribe: bool
     fraction: float | None = None  # of its one GPU
+    gpu_memory_bytes: int | None = None  # which `requirements` has too
 
 
 def parse(request: Request) -> Demand:
@@ -75,23 +80,30 @@ def parse(request: Request) -> Demand:
         request.cpus,
         request.oversubscribe,
         fraction,
+        size,
     )
+
+
+def is_fraction(request: Request, ranks: int | None) -> bool:
+    """In a queue, memory alone asks for part of a GPU, and with a count for whole ones."""
+    demand = parse(request)
+    is_one = not demand.count and len(demand.names) < 2 and (ranks or 1) == 1
+    return bool(demand.fraction or (demand.gpu_memory_bytes and is_one))
 
 
 def as_flags(request: Request) -> list[str]:
     """The command line that makes the same request."""
-    flags = [f"--require={text}" for text in texts(request.require)]
-    flags += [f"--prefer={text}" for text in texts(request.prefer)]
-    values = {
-        "gpus": request.gpus,
-        "gpu-ids": ",".join(_names(request.gpu_ids)) or None,
-        "gpu-memory": _with_unit(request.gpu_memory),
-        "host-memory": _with_unit(request.host_memory),
-        "cpus": request.cpus,
-        "device": request.device,
-    }
-    flags += [f"--{name}={value}" for name, value in values.items() if value is not None]
-    return flags + ["--oversubscribe"] * request.oversubscribe
+    return as_options(
+        require=list(texts(request.require)),
+        prefer=list(texts(request.prefer)),
+        gpus=request.gpus,
+        gpu_ids=",".join(_names(request.gpu_ids)) or None,
+        gpu_memory=_with_unit(request.gpu_memory),
+        host_memory=_with_unit(request.host_memory),
+        cpus=request.cpus,
+        device=request.device,
+        oversubscribe=request.oversubscribe,
+    )
 
 
 def _with_unit(size: int | str | None) -> str | None:
@@ -130,8 +142,8 @@ def _count(value: float | str | None) -> tuple[int, int] | None:
     )
 
 
-def _names(value: str | Sequence[int | str]) -> tuple[str, ...]:
-    text = value if isinstance(value, str) else ",".join(map(str, value))
+def _names(value: int | str | Sequence[int | str]) -> tuple[str, ...]:
+    text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
     names = text.replace(",", " ").split()
     if isinstance(value, str) and not names:
         raise InputError("--gpu-ids is empty. Give indices, UUIDs or PCI addresses, such as 0,2.")

@@ -95,7 +95,7 @@ class Rails:
 
     def _device(self, gpu: Gpu) -> Fields:
         faults = [f"{each.nic.name} is down" for each in self._pairs_of(gpu) if not each.is_up]
-        faults += filter(None, [gpu.fault, "the GPU is lost" * gpu.lost])
+        faults += filter(None, [gpu.fault, ("the GPU is lost" if gpu.lost else "")])
         if self._machine.is_live and not gpu.uuid and gpu.vendor == "nvidia":
             faults.append("the NVIDIA driver does not know it")
         found = {"id": gpu.id, "healthy": not faults, "health_description": "; ".join(faults)}

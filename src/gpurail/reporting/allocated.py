@@ -24,7 +24,7 @@ def allocated_job(attempts: Sequence[Attempt], window: Span, metered: Job | None
     for attempt in attempts:
         run, gpus = _run(attempt, window), attempt.gpus
         runs.append(run)
-        start, most, seconds = start or run.start, max(most, run.gpus), seconds + run.elapsed_s
+        start, most, seconds = start or run.start, max(most, run.gpu_count), seconds + run.elapsed_s
         whole += gpus.whole * run.elapsed_s
         slices += gpus.slices * run.elapsed_s
         shards += gpus.shards * run.elapsed_s

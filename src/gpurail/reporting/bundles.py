@@ -29,7 +29,9 @@ def bundle(
     singles: dict[str, Attempt], window: Span, by: str | None
 ) -> Iterator[tuple[Attempt, int]]:
     """An attempt for each kind, with its count. Those that need more care stay in `singles`."""
-    likeness = attrgetter("user", "account", "partition", "gpus", *["nodes"] * (by == "node"))
+    likeness = attrgetter(
+        "user", "account", "partition", "gpus", *(["nodes"] if by == "node" else [])
+    )
     day = Memo[float, datetime.date](lambda n: datetime.date.fromtimestamp(n * _QUARTER_S))
     needs_times, by_day = window != EVER or by in IN_ORDER, by in IN_ORDER
     since, until = window

@@ -32,7 +32,8 @@ def build_report(
     with Study(paths, settings, query, by, depth, progress or Progress()) as study:
         for job, count in study.jobs():
             sums.add(job, count)
-            jobs += [job] * (depth != "totals")
+            if depth != "totals":
+                jobs.append(job)
     now = time.time()
     jobs.sort(
         key=lambda job: (

@@ -109,7 +109,7 @@ def _add_as_measured(sums: dict[str, _Sum], job: Job, by: str) -> None:
     uses: dict[str, list[NodeUse]] = {}
     for use in job.nodes:
         uses.setdefault(use.node if by == "node" else _model(use, job), []).append(use)
-    if sum(use.gpus for use in job.nodes) >= job.gpu_count:
+    if sum(use.gpu_count for use in job.nodes) >= job.gpu_count:
         parts = _as_parts({key: sum(use.held_s for use in each) for key, each in uses.items()})
     else:
         parts = _parts(job, by)
@@ -147,7 +147,7 @@ def _parts(job: Job, by: str) -> dict[str, float]:
     weights: dict[str, float] = {}
     for run in job.runs:
         for key, part in _split(run, by):
-            weights[key] = weights.get(key, 0) + part * run.gpus * run.elapsed_s
+            weights[key] = weights.get(key, 0) + part * run.gpu_count * run.elapsed_s
     return _as_parts(weights) or {UNKNOWN: 1.0}
 
 
@@ -162,7 +162,7 @@ def _split(run: Run, by: str) -> Iterator[tuple[str, float]]:
         yield from ((node, 1 / len(nodes)) for node in nodes)
     elif by == "model":
         counts = Counter(dict(run.models))
-        counts[UNKNOWN] += max(run.gpus - counts.total(), 0 if counts.total() else 1)
+        counts[UNKNOWN] += max(run.gpu_count - counts.total(), 0 if counts.total() else 1)
         yield from ((model, count / counts.total()) for model, count in counts.items() if count)
     elif run.start is None or run.end is None:
         yield UNKNOWN, 1.0

@@ -120,7 +120,8 @@ def _hold(name: str, start: float, end: float, mean: float | None, measured_s: f
 
 
 def _jobstats_hold(node: _Node, gpu: str, start: float, end: float) -> Hold:
-    percent, used, total = (each.get(gpu) for each in msgspec.structs.astuple(node))
+    percent = node.gpu_utilization.get(gpu)
+    used, total = node.gpu_used_memory.get(gpu), node.gpu_total_memory.get(gpu)
     return msgspec.structs.replace(
         _hold(gpu, start, end, None if percent is None else percent / 100, end - start),
         memory_peak_bytes=None if used is None else int(used),

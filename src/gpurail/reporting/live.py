@@ -131,7 +131,7 @@ class Lookout(contextlib.ExitStack):
 
     def _idle_s(self, gpu: str, reading: Reading, told: list[Tenancy], now: float) -> float:
         samples = reading.samples or []
-        work = [at for at, value in samples if value] + [now] * bool(reading.utilization)
+        work = [at for at, value in samples if value] + ([now] if reading.utilization else [])
         self._last_work[gpu] = max([self._last_work.get(gpu, 0.0), *work])
         watched = self._watched_since.setdefault(gpu, samples[0][0] if samples else now)
         if told:  # a meter has watched since its job began

@@ -137,7 +137,7 @@ def _node(gpus: Sequence[GpuUse]) -> NodeUse:
     return NodeUse(
         node=gpus[0].node,
         model=gpus[0].model,
-        gpus=len(gpus),
+        gpu_count=len(gpus),
         held_s=sum(gpu.held_s for gpu in gpus),
         busy_s=sum(gpu.busy_s or 0 for gpu in gpus),
         idle_s=sum(gpu.idle_s or 0 for gpu in gpus),

@@ -68,12 +68,12 @@ class RankUse(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Run(msgspec.Struct, frozen=True, gc=False):
-    """One stretch for which a job held `gpus` GPUs. `nodes` is a Slurm host list."""
+    """One stretch for which a job held GPUs. `nodes` is a Slurm host list."""
 
     start: float | None
     end: float | None
     elapsed_s: float
-    gpus: int
+    gpu_count: int
     models: tuple[tuple[str, int], ...]
     nodes: str
 
@@ -83,7 +83,7 @@ class NodeUse(msgspec.Struct, frozen=True, gc=False):
 
     node: str
     model: str | None
-    gpus: int
+    gpu_count: int
     held_s: float
     busy_s: float
     idle_s: float
@@ -105,7 +105,7 @@ class StepUse(msgspec.Struct, frozen=True, kw_only=True):
     gpu_count: int
     utilization: float | None
     peak_utilization: float | None = None
-    peak_memory_bytes: int | None = None
+    memory_peak_bytes: int | None = None
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from datetime import date, datetime, timedelta
 
 from gpurail.base.errors import InputError
+from gpurail.base.units import parse_quantity
 from gpurail.schedulers.history import Query
 
-Moment = str | float | datetime | None
-_UNITS = {"m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+Moment = str | float | date | None
 
 
 def make_query(
@@ -18,6 +18,8 @@ def make_query(
     first, last = _moment("--since", since), _moment("--until", until)
     if first is not None and last is not None and first >= last:
         raise InputError("--since must come before --until. A date alone means its midnight.")
+    if job == "last" and (set(_names(users)) - {"all"} or accounts):
+        raise InputError("--job last is the newest job of all. Leave out --user and --account.")
     return Query(
         job=None if job is None else str(job).strip(),
         since=first,
@@ -33,15 +35,17 @@ def _names(values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _moment(flag: str, value: Moment) -> float | None:
+    if isinstance(value, date):
+        return datetime.fromisoformat(value.isoformat()).timestamp()
     if not isinstance(value, str):
-        return value.timestamp() if isinstance(value, datetime) else value
+        return value
     text = value.strip().lower()
     days = {"today": date.today(), "yesterday": date.today() - timedelta(days=1)}
     if text == "now":
         return time.time()
-    if ago := re.fullmatch(r"(?:now-)?([0-9]{1,4}) ?(m|h|d|w)(?:in|inute|our|ay|eek)?s?", text):
-        return max(1.0, time.time() - int(ago[1]) * _UNITS[ago[2]])
     try:
+        if ago := re.fullmatch(r"(?:now-)?([0-9.]{1,9} ?[a-z]+)", text):
+            return max(1.0, time.time() - parse_quantity(ago[1], "time"))
         return max(1.0, datetime.fromisoformat(str(days.get(text, text.upper()))).timestamp())
     except (ValueError, OverflowError):
         raise InputError(

@@ -37,7 +37,7 @@ def scheduled_steps(job: Job, attempts: Sequence[Attempt]) -> tuple[StepUse, ...
                     gpu_count=step.gpus,
                     utilization=span and use_during(span, gpus, job.timeline_start or 0),
                     peak_utilization=step.peak_utilization,
-                    peak_memory_bytes=step.peak_memory_bytes,
+                    memory_peak_bytes=step.memory_peak_bytes,
                 )
             )
     return tuple(found)

@@ -94,7 +94,8 @@ class Study(contextlib.ExitStack):
                 and (not users or job.user in users)
                 and (not accounts or job.account in accounts)
             ):
-                self._runaways += [job] * job.runaway
+                if job.runaway:
+                    self._runaways.append(job)
                 self._means += job.source in ("jobstats", "dcgmi")
                 yield job, count
 

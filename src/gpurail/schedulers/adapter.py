@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers.order import Order
 from gpurail.schedulers.tickets import Site, Ticket
 
@@ -14,7 +14,7 @@ class Seen(NamedTuple):
     """`token` is its ticket's, where the engine tells it."""
 
     native: str
-    job: Listed
+    job: QueuedJob
     token: str = ""
 
 

@@ -8,7 +8,7 @@ from gpurail.base.blocks import blocks_of, lines_of
 from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.progress import Progress
-from gpurail.schedulers.commands import NO_SLURM, SchedulerError, call, run
+from gpurail.schedulers.commands import NO_SLURM, NoAnswerError, SchedulerError, call, run
 from gpurail.schedulers.history import MAX_TEXT_BYTES, History, Query
 from gpurail.schedulers.lsf import bacct, bjobs
 from gpurail.schedulers.pbs import qstat
@@ -38,7 +38,7 @@ def ask(
     except SchedulerError as error:
         if not expected and any(sign in str(error) for sign in _NO_CLUSTER):
             return History()
-        trouble = f"{error} (scheduler_seconds)" if "no answer in" in str(error) else str(error)
+        trouble = f"{error} (scheduler_seconds)" if isinstance(error, NoAnswerError) else str(error)
     except (InputError, OSError) as error:
         trouble = f"{program}'s answer cannot be used: {str(error).rstrip('.')}"
     else:

@@ -8,12 +8,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from gpurail.base.errors import InputError
+from gpurail.base.host import own_module
 from gpurail.base.shell import SITE_PROFILE, bash_line, for_bash, is_variable
 from gpurail.base.text import printable
 from gpurail.launch import nodes
 from gpurail.launch.command import locate
 from gpurail.launch.engines import FAILURE_FILE, TICKET
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.schedulers.adapter import Cursor
 from gpurail.schedulers.commands import Answer, LostReplyError, OutageError, SchedulerError
 from gpurail.schedulers.order import Order
@@ -71,7 +72,7 @@ class BatchAdapter:
 def gpurail() -> list[str]:
     """This installation, whatever the job's modules do to PATH."""
     beside = os.path.join(os.path.dirname(sys.executable), "gpurail")
-    return [beside] if os.access(beside, os.X_OK) else [sys.executable, "-P", "-m", "gpurail"]
+    return [beside] if os.access(beside, os.X_OK) else own_module("gpurail")
 
 
 def command(order: Order) -> list[str]:
@@ -92,7 +93,11 @@ def through_launcher(order: Order, usual: Sequence[str]) -> Launch:
     found = next((each for each in usual if shutil.which(each)), usual[-1])
     launcher = order.profile.launcher or found
     is_needed = order.spec.nodes > 1 or (order.ranks > 1 and launcher == "mpiexec")
-    flags = [*[f"--launcher={launcher}"] * is_needed, f"--ranks={order.ranks}", *order.run_flags()]
+    flags = [
+        *([f"--launcher={launcher}"] if is_needed else []),
+        f"--ranks={order.ranks}",
+        *order.run_flags(),
+    ]
     return lambda words: [*gpurail(), "run", *flags, "--", *words]
 
 

@@ -24,7 +24,7 @@ class LostReplyError(SchedulerError):
     """The controller may have acted, but did not say so."""
 
 
-class _TimeoutError(OutageError):
+class NoAnswerError(OutageError):
     pass
 
 
@@ -32,7 +32,7 @@ def with_mend(error: GpurailError) -> str:
     """As whole sentences."""
     text = str(error).rstrip(".")
     is_elsewhere = re.search(f"is not on PATH|{NO_SLURM}|pbsconf error|lsf.conf", text)
-    return f"{text}." + " Run this on a login node of the cluster." * bool(is_elsewhere)
+    return f"{text}." + (" Run this on a login node of the cluster." if is_elsewhere else "")
 
 
 class Answer(NamedTuple):
@@ -75,7 +75,7 @@ def call(
     except FileNotFoundError:
         raise SchedulerError(f"{words[0]} is not on PATH") from None
     except subprocess.TimeoutExpired:
-        raise _TimeoutError(f"{words[0]} gave no answer in {seconds:g} s") from None
+        raise NoAnswerError(f"{words[0]} gave no answer in {seconds:g} s") from None
     except OSError as error:
         raise SchedulerError(f"{words[0]} failed: {error.strerror}") from None
     return Answer(words[0], done.returncode, decode(done.stdout or b""), decode(done.stderr))
@@ -87,7 +87,7 @@ def call_once(
     """For a command that must not be repeated."""
     try:
         return call(words, seconds, environ=environ, given=given)
-    except _TimeoutError as error:
+    except NoAnswerError as error:
         raise LostReplyError(str(error)) from None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.text import plural, printable
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers import engine, profiles, tickets
 from gpurail.schedulers.engine import Engine, Say
 from gpurail.schedulers.local import Local
@@ -24,10 +24,10 @@ class Directory:
         self._tickets = tickets.load_all()
         self._engines: dict[Site | None, Engine] = {}
 
-    def jobs(self, ids: Sequence[str] = ()) -> list[Listed]:
+    def jobs(self, ids: Sequence[str] = ()) -> list[QueuedJob]:
         return self._each(ids, lambda chosen, natives: chosen.jobs(natives))
 
-    def wait(self, ids: Sequence[str] = ()) -> list[Listed]:
+    def wait(self, ids: Sequence[str] = ()) -> list[QueuedJob]:
         return self._each(ids, lambda chosen, natives: chosen.wait(natives, self._say))
 
     def logs(self, job: str, *, follow: bool) -> Iterator[bytes]:
@@ -50,8 +50,8 @@ class Directory:
         return done
 
     def _each(
-        self, ids: Sequence[str], verb: Callable[[Engine, Sequence[str]], Sequence[Listed]]
-    ) -> list[Listed]:
+        self, ids: Sequence[str], verb: Callable[[Engine, Sequence[str]], Sequence[QueuedJob]]
+    ) -> list[QueuedJob]:
         """Named jobs come in the order given."""
         places = list(dict.fromkeys(map(self._resolve, ids)))
         groups = self._groups(places)
@@ -84,9 +84,11 @@ class Directory:
 
     def _resolve(self, text: str) -> tuple[Site | None, str]:
         """`ENGINE:CLUSTER:ID`, of which users may leave out the cluster, or all but the id."""
-        *start, native = text.strip().split(":", 2)
+        *start, native = str(text).strip().split(":", 2)
         if (start and start[0] not in ENGINES) or not native:
-            raise InputError(f"'{printable(text[:80])}' is no job's id. `gpurail jobs` lists them.")
+            raise InputError(
+                f"'{printable(str(text)[:80])}' is no job's id. `gpurail jobs` lists them."
+            )
         name = start[0] if start else self._usual.engine if self._is_named else None
         if name == "local":
             return _LOCAL, native

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from gpurail.base.config import Settings
-from gpurail.broker.messages import Listed
+from gpurail.base.errors import OWN_FAILURE
+from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers import profiles
 from gpurail.schedulers.profiles import Profile
 from gpurail.schedulers.spec import JobSpec
@@ -23,11 +24,11 @@ class Engine(Protocol):
 
     def submit(self, spec: JobSpec, say: Say) -> Sequence[str]: ...
 
-    def jobs(self, ids: Sequence[str] = ()) -> Sequence[Listed]: ...
+    def jobs(self, ids: Sequence[str] = ()) -> Sequence[QueuedJob]: ...
 
     def logs(self, job: str, say: Say, *, follow: bool) -> Iterator[bytes]: ...
 
-    def wait(self, ids: Sequence[str], say: Say) -> Sequence[Listed]: ...
+    def wait(self, ids: Sequence[str], say: Say) -> Sequence[QueuedJob]: ...
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]: ...
 
@@ -81,11 +82,11 @@ def adapter(profile: Profile, settings: Settings) -> "Adapter":
     return Nomad(profile, seconds)
 
 
-def has_ended(job: Listed) -> bool:
+def has_ended(job: QueuedJob) -> bool:
     return job.state in ("succeeded", "failed", "cancelled")
 
 
-def exit_status(jobs: Sequence[Listed]) -> int:
+def exit_status(jobs: Sequence[QueuedJob]) -> int:
     """That of the first job that did not succeed. One that has none counts as gpurail's failure."""
     failed = next((job for job in jobs if job.state != "succeeded"), None)
-    return (failed.status or 125) if failed else 0
+    return (failed.status or OWN_FAILURE) if failed else 0

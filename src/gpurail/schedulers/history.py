@@ -1,6 +1,5 @@
 """A scheduler's account of the time that it handed out, in one shape for every scheduler."""
 
-import re
 from typing import Literal
 
 import msgspec
@@ -10,9 +9,6 @@ State = Literal["queued", "running", "succeeded", "failed", "cancelled", "finish
 MAX_TEXT_BYTES = 4 << 30
 USUAL_DAYS = 30  # that a scheduler is asked about
 _DAY_S = 86400
-_DURATION = re.compile(
-    r"(?:([0-9]{1,5})-)?(?:([0-9]{1,7}):)?([0-9]{1,7}):([0-9]{2})(?:[.,][0-9]+)?"
-)
 
 
 class Gpus(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
@@ -36,7 +32,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     nodes: str
     gpus: int
     peak_utilization: float | None = None
-    peak_memory_bytes: int | None = None
+    memory_peak_bytes: int | None = None
 
 
 class Attempt(msgspec.Struct, gc=False):
@@ -87,11 +83,3 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     users: tuple[str, ...] = ()
     accounts: tuple[str, ...] = ()
     job: str | None = None
-
-
-def parse_duration(text: str) -> int | None:
-    """`[DAYS-][HOURS:]MINUTES:SECONDS`."""
-    if not (found := _DURATION.fullmatch(text)):
-        return None
-    days, hours, minutes, seconds = map(int, found.groups("0"))
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

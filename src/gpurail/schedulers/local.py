@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.files import read_from
 from gpurail.base.text import printable, storable
 from gpurail.broker import job_files
 from gpurail.broker import messages as m
@@ -17,16 +18,9 @@ from gpurail.broker.client import AbsentError, Client
 from gpurail.broker.job_files import Submission
 from gpurail.broker.team_use import TeamUse
 from gpurail.launch.command import locate
-from gpurail.placement.request import parse
+from gpurail.placement.request import is_fraction
 from gpurail.schedulers.engine import Say
 from gpurail.schedulers.spec import JobSpec, of_the_user
-
-_VISIBILITY = (
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "GPU_DEVICE_ORDINAL",
-)
 
 
 class Local:
@@ -65,16 +59,13 @@ class Local:
             if not isinstance(error, AbsentError):  # a broker that vanished may have stored it
                 job_files.discard(folder)
             raise
-        request = spec.request
-        if parse(request).fraction or (
-            request.gpu_memory and request.gpus is None and not spec.ranks
-        ):
+        if is_fraction(spec.request, spec.ranks):
             from gpurail.broker import fractions
 
             say(fractions.describe(environ))
         return ids
 
-    def jobs(self, ids: Sequence[str] = ()) -> Sequence[m.Listed]:
+    def jobs(self, ids: Sequence[str] = ()) -> Sequence[m.QueuedJob]:
         return self._client.ask(m.List(_numbers(ids))).jobs if ids or self._has_queue() else ()
 
     def logs(self, job: str, say: Say, *, follow: bool) -> Iterator[bytes]:
@@ -86,25 +77,22 @@ class Local:
         if found.state == "queued" or (not found.attempts and found.reason):
             say(f"job {job} is {found.state}: {found.reason}")
         while True:
-            try:
-                with open(path, "rb") as file:
-                    file.seek(place)
-                    yield from iter(lambda: file.read(1 << 16), b"")
-                    place = file.tell()
-            except FileNotFoundError:
-                pass
-            except OSError as error:
-                raise GpurailError(f"cannot read {path}: {error.strerror}.") from None
+            for piece in read_from(path, place):
+                place += len(piece)
+                yield piece
             if not follow or found.end:
                 return
             time.sleep(0.1)
             if time.monotonic() - asked > 0.4:
                 (found,), asked = self.jobs([job]), time.monotonic()
 
-    def wait(self, ids: Sequence[str], say: Say) -> Sequence[m.Listed]:
+    def wait(self, ids: Sequence[str], say: Say) -> Sequence[m.QueuedJob]:
         if not ids and not self._has_queue():
             return ()
-        return self._client.ask(m.Await(_numbers(ids)), may_take_long=True).jobs
+        numbers = _numbers(ids)
+        ended = self._client.ask(m.Await(numbers), may_take_long=True).jobs
+        by_number = {_numbers([job.id])[0]: job for job in ended}
+        return [by_number[n] for n in dict.fromkeys(numbers) if n in by_number] or ended
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]:
         if not ids and not self._has_queue():
@@ -139,7 +127,7 @@ class Local:
         return m.Terms(
             request=spec.request,
             ranks=spec.ranks or 1,
-            visibility={k: storable(environ[k])[:4096] for k in _VISIBILITY if k in environ},
+            visibility=m.visibility_of(environ),
             name=storable(spec.name_of(first))[:200],
             account=spec.account and storable(spec.account)[:200],
             priority=spec.priority,

@@ -10,7 +10,7 @@ from gpurail.base.text import printable
 from gpurail.broker import fractions
 from gpurail.launch import engines
 from gpurail.placement.constraints import VENDORS, Constraint
-from gpurail.placement.request import MAX_COUNT, parse
+from gpurail.placement.request import MAX_COUNT, is_fraction, parse
 from gpurail.schedulers import models
 from gpurail.schedulers.profiles import BATCH_ENGINES, TITLES, Profile
 from gpurail.schedulers.spec import JobSpec
@@ -35,10 +35,8 @@ class Order:
         self.unsettled = list(demand.requirements)
         self.options = [*profile.options, *spec.options]
         self.gpus = self._count(demand.count)
-        free = next(
-            (r.values[0] for r in self.requirements if r.text.startswith("--gpu-mem")), None
-        )
-        self.part_bytes: int | None = None if demand.count or spec.ranks else free
+        is_part = is_fraction(spec.request, spec.ranks) and not demand.fraction
+        self.part_bytes = demand.gpu_memory_bytes if is_part else None
         named = (
             r.values[0][0]
             for r in self.requirements

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 
 from gpurail.base import paths
-from gpurail.base.config import PROFILES, Settings, read_table
+from gpurail.base.config import PROFILES, Settings, has_shared_queue, read_table
 from gpurail.base.errors import InputError, suggest
 from gpurail.base.text import printable
 
@@ -38,7 +38,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     gpus: int | float | str | None = None
     cpus: _Count | None = None
     host_memory: str | None = None
-    time: str | float | None = None
+    time: str | None = None
     queue: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -77,7 +77,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 def load(name: str) -> Profile:
     """An engine's name is a profile too. The user's keys go over the site's."""
     values: dict[str, Any] = {"engine": name} if name in ENGINES else {}
-    for path in _files()[name in ENGINES :]:
+    for path in _files():
+        if path == _SHIPPED and name in ENGINES:
+            continue  # it has none of those, and reading TOML would slow every `submit`
         may_be_newer = path == paths.site_config(os.environ)
         values |= _checked(_tables(path).get(name, {}), f"{path}: [profiles.{name}]", may_be_newer)
     if not values and name not in (known := names()):
@@ -123,15 +125,12 @@ def detect(settings: Settings) -> EngineName:
 
     Kubernetes and Nomad are never guessed, since a laptop may know a cluster by chance.
     """
-    is_shared = os.path.exists(os.path.join(settings.queue_folder, "socket"))
-    if settings.machines or is_shared or settings.scheduler == "none":
+    if settings.machines or has_shared_queue(settings) or settings.scheduler == "none":
         return "local"
     if settings.scheduler != "auto":
         return settings.scheduler
     environ = os.environ
-    if (sbatch := _on_path("sbatch")) and (
-        environ.get("SLURM_CONF") or environ.get("SLURM_CONF_SERVER") or slurm_conf(sbatch)
-    ):
+    if _on_path("sbatch") and (environ.get("SLURM_CONF_SERVER") or slurm_conf()):
         return "slurm"
     if _on_path("qsub") and (
         environ.get("PBS_SERVER") or os.path.exists(environ.get("PBS_CONF_FILE") or "/etc/pbs.conf")
@@ -142,13 +141,16 @@ def detect(settings: Settings) -> EngineName:
     return "local"
 
 
-def slurm_conf(program: str) -> str | None:
+def slurm_conf() -> str | None:
     """Where packages, nodes without a file of their own, and builds from source keep it."""
-    built = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(program))), "etc")
-    folders = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", built)
-    return next(filter(os.path.isfile, (f"{each}/slurm.conf" for each in folders)), None)
+    folders = ["/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc"]
+    if program := _on_path("sbatch"):
+        folders.append(f"{os.path.dirname(os.path.dirname(os.path.realpath(program)))}/etc")
+    found = filter(os.path.isfile, (f"{each}/slurm.conf" for each in folders))
+    return os.environ.get("SLURM_CONF") or next(found, None)
 
 
 def _on_path(program: str) -> str | None:
+    """As `shutil.which`, whose import would slow every `submit`."""
     found = (os.path.join(folder, program) for folder in os.get_exec_path())
-    return next((each for each in found if os.access(each, os.X_OK)), None)
+    return next((each for each in found if os.path.isfile(each) and os.access(each, os.X_OK)), None)

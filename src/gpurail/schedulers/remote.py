@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.files import read_from
 from gpurail.base.text import plural, printable, storable
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers import tickets
 from gpurail.schedulers.adapter import Adapter, Cursor
 from gpurail.schedulers.commands import LostReplyError, OutageError, SchedulerError, with_mend
@@ -80,7 +81,7 @@ class Remote:
             raise kind(with_mend(error) + sent) from None
         return ids
 
-    def jobs(self, ids: Sequence[str] = ()) -> Sequence[Listed]:
+    def jobs(self, ids: Sequence[str] = ()) -> Sequence[QueuedJob]:
         try:
             return [each.job for each in self._tracker.look(ids)]
         except SchedulerError as error:
@@ -112,7 +113,7 @@ class Remote:
             if time.monotonic() >= due:
                 (found,), due = next(states) or (found,), time.monotonic() + next(backoff)
 
-    def wait(self, ids: Sequence[str], say: Say) -> Sequence[Listed]:
+    def wait(self, ids: Sequence[str], say: Say) -> Sequence[QueuedJob]:
         if not (ids := ids or self._tracker.open()):
             return ()
         for found, pause in zip(self._watch(ids, say), pauses(), strict=True):
@@ -220,7 +221,7 @@ class Remote:
                 has_said = True
                 time.sleep(next(backoff))
 
-    def _watch(self, ids: Sequence[str], say: Say) -> Iterator[Sequence[Listed]]:
+    def _watch(self, ids: Sequence[str], say: Say) -> Iterator[Sequence[QueuedJob]]:
         """One look for each step. It gives nothing during an outage, however long."""
         said, lost_since = "", None
         while True:
@@ -247,15 +248,9 @@ class Remote:
         if not self._is_batch and (cursor.keys() - {path} or not os.path.exists(path)):
             yield from self._adapter.output(native, cursor)
             return
-        try:
-            with open(path, "rb") as file:
-                file.seek(cursor.get(path, 0))
-                yield from iter(lambda: file.read(1 << 16), b"")
-                cursor[path] = file.tell()
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise GpurailError(f"cannot read {path}: {error.strerror}.") from None
+        for piece in read_from(path, cursor.get(path, 0)):
+            cursor[path] = cursor.get(path, 0) + len(piece)
+            yield piece
 
     def _keep_output(self, ticket: Ticket) -> None:
         """Kubernetes deletes it with the job."""

@@ -1,6 +1,7 @@
 """A job as its user states it, for any engine."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +11,11 @@ from msgspec.structs import asdict, replace
 from gpurail.base.config import Settings
 from gpurail.base.errors import InputError
 from gpurail.base.host import node_name
-from gpurail.base.shell import is_variable
+from gpurail.base.shell import as_options, is_variable
 from gpurail.base.text import printable
 from gpurail.base.units import parse_quantity
 from gpurail.placement.request import MAX_COUNT, Request
-from gpurail.schedulers.history import parse_duration
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.schedulers.profiles import BATCH_ENGINES, Profile
 
 _OF_THE_SUBMITTER = (
@@ -54,9 +55,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
     preemptible: bool = False
     elastic: bool = False
     qos: str | None = None
-    run_flags: Sequence[
-        str
-    ] = ()  # the settings for `gpurail run`, where no queue of ours holds them
+    # The settings for `gpurail run`, where no queue of ours holds them.
+    run_flags: Sequence[str] = ()
     # Set on purpose, unlike `environ`, so containers get them too.
     variables: Mapping[str, str] = {}
     options: Sequence[str] = ()
@@ -86,13 +86,8 @@ class JobSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def with_defaults(spec: JobSpec, profile: Profile, settings: Settings) -> JobSpec:
-    flags = [
-        f"--visible={settings.visible or 'all'}",
-        *(f"--machine={n}" for n in settings.machines),
-    ]
-    flags += [f"--sysfs={settings.sysfs}"] * (
-        settings.sysfs != "/sys" and profile.engine in BATCH_ENGINES
-    )
+    sysfs = settings.sysfs if settings.sysfs != "/sys" and profile.engine in BATCH_ENGINES else None
+    flags = as_options(visible=settings.visible, machine=settings.machines, sysfs=sysfs)
     request = spec.request
     wishes: dict[str, Any] = {"cpus": profile.cpus, "host_memory": profile.host_memory}
     if not (request.gpu_ids or request.gpu_memory or spec.ranks):
@@ -113,6 +108,12 @@ def with_defaults(spec: JobSpec, profile: Profile, settings: Settings) -> JobSpe
         raise InputError(f"in the profile, {error}") from None
 
 
+def job_ids(values: str | int | Sequence[str | int]) -> list[str]:
+    """Each may be a list of them, with commas or spaces."""
+    text = str(values) if isinstance(values, str | int) else ",".join(map(str, values))
+    return text.replace(",", " ").split()
+
+
 def parse_variables(entries: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """`NAME=VALUE`, or `NAME` for the value that it has now."""
     if unset := next((each for each in entries if "=" not in each and each not in environ), None):
@@ -124,7 +125,6 @@ def parse_variables(entries: Sequence[str], environ: Mapping[str, str]) -> dict[
 def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
     """Without those of the job or the rank that submits, since the new job is neither."""
     if "GPURAIL_PARENT" in environ:
-        from gpurail.launch.inherited import VISIBILITY_VARIABLES
         from gpurail.launch.parent import VARIABLE, inherit
 
         environ = inherit(environ, None, node_name())[1]
@@ -139,11 +139,14 @@ def of_the_user(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def parse_limit(text: str | float | None) -> float | None:
-    """`90m`, seconds, or a clock's `[DAYS-][HOURS:]MINUTES:SECONDS`."""
+    """Text with a unit or as a clock shows it, or a number of seconds."""
     if text is None:
         return None
+    if isinstance(text, str) and re.fullmatch(r"[0-9.]{1,9}", number := text.strip()):
+        # Slurm and LSF would read it as minutes, and PBS as seconds.
+        raise InputError(f"--time {number} needs a unit. Write it like {number}m or {number}h.")
     try:
-        seconds = parse_duration(str(text)) or parse_quantity(str(text), "time")
+        seconds = parse_quantity(str(text), "time")
     except InputError:
         seconds = 0
     if not 0 < seconds <= 1e9:

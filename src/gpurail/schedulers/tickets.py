@@ -13,7 +13,7 @@ import msgspec
 from gpurail.base import paths
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import load_document, to_json, write_atomically
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
 
 FORMAT, VERSION = "gpurail-ticket", 1
 _KEPT_S = 30 * 86400
@@ -45,7 +45,7 @@ class Ticket(msgspec.Struct, kw_only=True):
     asks: str
     submit: float
     is_cancelled: bool = False
-    last: Listed | None = None
+    last: QueuedJob | None = None
 
     @property
     def id(self) -> str:
@@ -83,7 +83,7 @@ class Ticket(msgspec.Struct, kw_only=True):
     def save(self) -> None:
         self.put("ticket.json", to_json(self))
 
-    def close(self, job: Listed) -> None:
+    def close(self, job: QueuedJob) -> None:
         """The engine would tell it again, so a fault here loses nothing."""
         self.last = job
         with contextlib.suppress(GpurailError, OSError):

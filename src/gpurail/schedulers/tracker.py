@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpurail.base.errors import InputError
 from gpurail.base.host import user_name
 from gpurail.base.text import printable
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.launch.engines import TICKET
 from gpurail.schedulers.adapter import Adapter, Seen, ending
 from gpurail.schedulers.commands import SchedulerError
@@ -25,7 +25,7 @@ _NEVER_SEEN_S = 3600  # after which a submission without a reply counts as lost
 class Found(NamedTuple):
     """`native` is None unless the engine lists this very job, and not another of its number."""
 
-    job: Listed
+    job: QueuedJob
     ticket: Ticket | None
     native: str | None = None
 
@@ -68,7 +68,7 @@ class Tracker:
         others = (each for each in seen.values() if each.native not in taken and not names)
         return found + [Found(each.job, None, each.native) for each in others]
 
-    def as_last_known(self, names: Sequence[str], reason: str) -> list[Listed]:
+    def as_last_known(self, names: Sequence[str], reason: str) -> list[QueuedJob]:
         wanted = [(n, self._by_name.get(n)) for n in names] or [("", t) for t in self._tickets]
         return [(t and t.last) or self._unknown(t, name, reason) for name, t in wanted]
 
@@ -99,7 +99,7 @@ class Tracker:
         job = ticket.last or self._settled(ticket, seen.job if seen else self._by_itself(ticket))
         return Found(job, ticket, seen.native if seen else None)
 
-    def _settled(self, ticket: Ticket, job: Listed) -> Listed:
+    def _settled(self, ticket: Ticket, job: QueuedJob) -> QueuedJob:
         log = ticket.path("log") if self._is_batch else None
         job = replace(job, id=ticket.id, name=ticket.name, asks=ticket.asks, log=log)
         job = replace(job, submit=ticket.submit, account=job.account or ticket.account)
@@ -113,7 +113,7 @@ class Tracker:
             ticket.close(job := replace(job, end=job.end or time.time()))
         return job
 
-    def _by_itself(self, ticket: Ticket) -> Listed:
+    def _by_itself(self, ticket: Ticket) -> QueuedJob:
         """A job that the engine does not list."""
         job = self._unknown(ticket, "", f"{self._title} {FORGOTTEN}")
         status, end = ticket.number("status") or (None, None)
@@ -127,8 +127,8 @@ class Tracker:
             return replace(job, state="failed", reason=f"{self._title} never took it")
         return job if ticket.native else replace(job, reason="its submission got no reply")
 
-    def _unknown(self, ticket: Ticket | None, name: str, reason: str) -> Listed:
-        return Listed(
+    def _unknown(self, ticket: Ticket | None, name: str, reason: str) -> QueuedJob:
+        return QueuedJob(
             id=ticket.id if ticket else self._site.id_of(name),
             name=ticket.name if ticket else "",
             user=user_name() if ticket else "",

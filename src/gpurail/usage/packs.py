@@ -42,8 +42,8 @@ class Packs:
         if len(versions) != len(sources) or max(versions, default=0) > VERSION:
             self._drop_unreadable(thorough=False)
 
-    def briefs(self, natives: Collection[str] | None = None) -> Iterator[Brief]:
-        return starmap(Brief, self._rows(Brief.__struct_fields__, natives))
+    def briefs(self) -> Iterator[Brief]:
+        return starmap(Brief, self._rows(Brief.__struct_fields__, None))
 
     def texts(self, natives: Collection[str] | None = None) -> Iterator[tuple[str, str]]:
         """Each record's text, with its pack's path."""
@@ -146,7 +146,10 @@ def _names(names: Collection[str]) -> str:
 
 def _condition(selection: Selection) -> str:
     terms = ["true"]
-    terms += [f'"end" >= {selection.since!r}'] * (selection.since is not None)
-    terms += [f"start < {selection.until!r}"] * (selection.until is not None)
-    terms += [f'"user" IN {_names(selection.users)}'] * bool(selection.users)
+    if selection.since is not None:
+        terms.append(f'"end" >= {selection.since!r}')
+    if selection.until is not None:
+        terms.append(f"start < {selection.until!r}")
+    if selection.users:
+        terms.append(f'"user" IN {_names(selection.users)}')
     return " AND ".join(terms)

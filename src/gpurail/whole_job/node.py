@@ -99,7 +99,7 @@ def _ending(orders: Orders) -> Callable[[], bool]:
     # `scancel --signal` and `sbatch --signal` reach every step, to ask for a checkpoint.
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU):
         signal.signal(number, signal.SIG_IGN)
-    watched = [woken, *[0] * orders.lifeline]
+    watched = [woken, *([0] if orders.lifeline else [])]
 
     def has_ended() -> bool:
         is_told = select.select(watched, [], [], _TICK_S if orders.birth else None)[0]

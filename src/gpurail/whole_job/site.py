@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from gpurail.base.config import load_settings
 from gpurail.base.errors import GpurailError
+from gpurail.base.service_log import log
 from gpurail.base.text import storable
 from gpurail.launch.engines import EngineJob, number
 from gpurail.launch.situation import Situation, survey
@@ -44,9 +45,9 @@ def main(site_ledger: str, folder: str) -> None:
     machine, gpus = situation.topology.machine, _gpus(situation, engine, alias or situation.node)
     record = first_record(_subject(engine, environ), machine, "site", alias)
     if not gpus:  # the record is kept all the same, for `site check`
-        _log(problem := next(iter(machine.problems), "the hook cannot tell which GPUs the job has"))
+        log(problem := next(iter(machine.problems), "the hook cannot tell which GPUs the job has"))
         record = replace(record, note=problem)
-    watch = Watch(record, machine, gpus, settings, _log)
+    watch = Watch(record, machine, gpus, settings, log)
     courier = _Courier(lambda: spool.deliver(folder, site_ledger, record.id))
     doubt_s = number(environ, "GPURAIL_HOOK_DOUBT_SECONDS") or _DOUBT_S
     due = time.monotonic() + doubt_s
@@ -80,7 +81,7 @@ class _Courier:
                 self._deliver()
             except OSError as error:
                 if not has_failed:
-                    _log(f"records stay in the spool: {error}")
+                    log(f"records stay in the spool: {error}")
                 has_failed = True
 
 
@@ -115,10 +116,6 @@ def _has_ended(engine: EngineJob, environ: Mapping[str, str]) -> bool:
         return lookup.has_ended(engine.job.native)
     marker = environ.get("GPURAIL_HOOK_MARKER", "")  # the file in which PBS keeps the job
     return os.path.isdir(os.path.dirname(marker)) and not os.path.exists(marker)
-
-
-def _log(message: str) -> None:
-    print(time.strftime("%Y-%m-%dT%H:%M:%S"), message, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from gpurail.base import procfs
 from gpurail.base.errors import GpurailError
 from gpurail.base.files import from_json, to_json
-from gpurail.base.host import node_name, user_name
+from gpurail.base.host import node_name, own_module, user_name
 from gpurail.base.jobid import STANDALONE, JobId
 from gpurail.base.text import digest, storable
 from gpurail.launch import engines, nodes
 from gpurail.launch.engines import EngineJob
-from gpurail.launch.inherited import VISIBILITY_VARIABLES
 from gpurail.launch.nodes import Start
 from gpurail.launch.parent import inherit
+from gpurail.placement.variables import VISIBILITY_VARIABLES
 from gpurail.schedulers.commands import SchedulerError
 from gpurail.schedulers.pbs import qstat
 from gpurail.schedulers.slurm import lookup
@@ -82,7 +82,7 @@ def _subject(engine: EngineJob | None, environ: Mapping[str, str], birth: str) -
 
 
 def _command(orders: Orders) -> tuple[str, ...]:
-    return sys.executable, "-P", "-m", "gpurail.whole_job.node", to_json(orders).decode()
+    return *own_module("gpurail.whole_job.node"), to_json(orders).decode()
 
 
 def _in_steps(orders: Orders, environ: Mapping[str, str], warn: Warn) -> list[Start] | None:
@@ -100,7 +100,8 @@ def _in_steps(orders: Orders, environ: Mapping[str, str], warn: Warn) -> list[St
         subject = replace(orders.subject, job=replace(job, native=part.id), limit_s=part.limit_s)
         command = _command(replace(orders, subject=subject, birth=None))
         names = [f"--jobid={parts[0].id}", f"--job-name={METER_STEP}", "--cpus-per-task=1"]
-        names += [f"--het-group={number}"] * (len(parts) > 1)
+        if len(parts) > 1:
+            names.append(f"--het-group={number}")
         starts += nodes.side_steps(version, names, part.gpus, command, environ)
     if not starts:
         warn(f"job {job.native} holds no GPU of its own, so there is nothing to meter")
@@ -138,7 +139,7 @@ def _launch(starts: Sequence[Start], warn: Warn) -> dict[str, int]:
                     stdout=output,
                     stderr=output,
                     env=start.environ,
-                    pass_fds=[near_end] * is_last,
+                    pass_fds=([near_end] if is_last else []),
                     start_new_session=True,
                 )
                 processes.append(process)

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, get_args
 
+import msgspec
 from msgspec.structs import replace
 
 from gpurail.base.config import Settings
@@ -28,7 +29,7 @@ _CONDAS: tuple[Installer, ...] = ("mamba", "micromamba", "conda")
 _CHECK = "import gpurail, distributed, ipykernel, jupyterlab"
 
 
-class Environment(NamedTuple):
+class Environment(msgspec.Struct, frozen=True):
     """`runner` runs its arguments in it. `commands` are those that make it."""
 
     path: str

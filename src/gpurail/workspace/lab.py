@@ -8,15 +8,19 @@ import re
 import sys
 from collections.abc import Mapping
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.files import write_atomically
 from gpurail.base.host import IS_WINDOWS
 from gpurail.base.names import checked_name
 from gpurail.base.progress import Progress
+from gpurail.base.shell import as_options
 from gpurail.base.text import printable
 from gpurail.placement.request import Request, as_flags
+from gpurail.schedulers.spec import parse_limit
 from gpurail.usage.meter import Warn
 from gpurail.workspace import lab_allocation, lab_jobs, lab_remote, tunnel
 from gpurail.workspace.lab_jobs import BatchJob, NotRunningError
@@ -28,7 +32,7 @@ _DASK_PORT = 8787
 USUAL_TIMEOUT_S, _QUEUE_S = 120, 3600
 
 
-class Lab(NamedTuple):
+class Lab(msgspec.Struct, frozen=True):
     """`url` holds the token, and `page` is a private file that leads there."""
 
     url: str
@@ -58,13 +62,11 @@ class Allocation(NamedTuple):
 
 
 def allocation(
-    request: Request, values: Mapping[str, object], progress: Progress
+    request: Request, values: Mapping[str, Any], progress: Progress
 ) -> Allocation | None:
     """`values` are by their flags' names, and None where they were not given."""
-    flags = as_flags(request)
-    for name, value in values.items():
-        each = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        flags += (f"--{name}={word}" for word in each)
+    limit_s = parse_limit(values.get("time"))
+    flags = as_flags(request) + as_options(**{**values, "time": limit_s and f"{limit_s:f}s"})
     if flags and not values["on"]:
         flag = flags[0].partition("=")[0]
         raise InputError(f"{flag} is for a job of the lab's own. Add --on slurm, pbs or lsf.")
@@ -81,6 +83,7 @@ def up(
 ) -> Lab:
     if port is not None and not 0 <= port <= 65535:
         raise InputError("--port must be from 1 to 65535.")
+    job = job.rpartition(":")[2] if isinstance(job, str) else job  # also as `submit` prints it
     name, near = checked_name(way.name or "default"), _tunnel(way, way.host or "")
     try:
         near.connect()

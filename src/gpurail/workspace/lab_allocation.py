@@ -15,7 +15,7 @@ from gpurail.base.files import load_document, to_json
 from gpurail.base.progress import Progress
 from gpurail.base.shell import SITE_PROFILE
 from gpurail.base.units import format_duration
-from gpurail.broker.messages import Listed
+from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers.engine import has_ended
 from gpurail.schedulers.profiles import BATCH_ENGINES
 from gpurail.schedulers.remote import pauses
@@ -98,9 +98,9 @@ def _held(login: Link, site: Site) -> Held | None:
         raise InputError(f"cannot use {_path(site)} on {login.name}: {error}. Delete it.") from None
 
 
-def _look(login: Link, held: Held) -> Listed:
+def _look(login: Link, held: Held) -> QueuedJob:
     said = _gpurail(login, held.env, ["jobs", held.job, "--format=json"])[0]
-    return msgspec.convert(json.loads(said)["jobs"][0], Listed)
+    return msgspec.convert(json.loads(said)["jobs"][0], QueuedJob)
 
 
 def _gpurail(login: Link, env: str, words: Sequence[str], start: str = "") -> tuple[str, list[str]]:

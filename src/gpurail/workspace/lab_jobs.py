@@ -64,7 +64,8 @@ def look_up(login: Link, job: str) -> BatchJob:
         node = expand_hostlist(row[2])[0]
         step = [f"--jobid={row[1]}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
         step += ["--mem=0", "--cpu-bind=none", "--mpi=none", "--job-name=gpurail-lab"]
-        setup += f"export SLURM_CONF={shlex.quote(conf)}\n" * bool(conf)
+        if conf:
+            setup += f"export SLURM_CONF={shlex.quote(conf)}\n"
         return BatchJob(node, setup, ("srun", *step))
     if engine == "pbs" and "Job Id:" in text:
         attempt = qstat.read_text(text.split("\n"), 0).attempts[0]

@@ -131,13 +131,15 @@ def _call(link: Link, setup: str, action: str, orders: dict[str, Any], seconds: 
     except msgspec.DecodeError:
         raise GpurailError(f"on {link.name}, Python gave no answer. Check --env.") from None
     if server.error:
-        raise GpurailError(f"on {link.name}, {server.error}" + "." * ("\n" not in server.error))
+        raise GpurailError(
+            f"on {link.name}, {server.error}" + ("." if "\n" not in server.error else "")
+        )
     return server
 
 
 def _folder(key: str, path: str, login: Link) -> str:
     home, choices = os.path.expanduser("~"), [shlex.quote(path)]
-    for start in ("~", *[home] * isinstance(login, Ssh)):
+    for start in ("~", *([home] if isinstance(login, Ssh) else [])):
         if path == start or path.startswith(f"{start}/"):
             choices.append('"$HOME"' + shlex.quote(path[len(start) :]))
     return _FOLDER.format(key=key, choices=" ".join(choices))

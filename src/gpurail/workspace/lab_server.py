@@ -82,7 +82,7 @@ def stop(orders: dict[str, Any]) -> dict[str, Any]:
     folder = record["folder"]
     if _is_own(folder):
         has_heard = _ask(folder, "POST", "shutdown") == 200
-        for number in (0,) * has_heard + (signal.SIGTERM,):
+        for number in ((0,) if has_heard else ()) + (signal.SIGTERM,):
             if _is_supervised(folder):
                 os.kill(record["pid"], number)
             deadline = time.monotonic() + 2 * _CLOSING_S

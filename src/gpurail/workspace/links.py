@@ -15,6 +15,7 @@ from typing import Any
 
 from gpurail.base.errors import GpurailError
 from gpurail.base.files import last_lines
+from gpurail.base.host import own_module
 
 LOOPBACK = "127.0.0.1"
 _BRIEF_S = 15.0
@@ -51,7 +52,7 @@ class Link:
         leash = f"{self.folder}/leash-{os.urandom(3).hex()}"
         open(leash, "x").close()
         with socket.create_server((LOOPBACK, port)) as listener:
-            relay = (sys.executable, "-P", "-m", "gpurail.workspace.relay", path, leash)
+            relay = (*own_module("gpurail.workspace.relay"), path, leash)
             _detached(relay, stdin=listener.fileno(), stdout=subprocess.DEVNULL)
 
     def drop_forwards(self) -> None:

@@ -66,7 +66,7 @@ def commands(recipe: Recipe, prefix: str, python: str, *, exists: bool) -> list[
     pip = [f"{prefix}/bin/python", "-m", "pip", "install"]
     wheel = f"{prefix}/{own_wheel.path()}"
     # pip takes a wheel of the same version for the same wheel.
-    again = [[*pip, "--no-deps", "--force-reinstall", wheel]] * exists
+    again = [[*pip, "--no-deps", "--force-reinstall", wheel]] if exists else []
     if recipe.installer == "pip":
         make = [] if exists else [[python, "-m", "venv", prefix]]
         return [
@@ -75,9 +75,14 @@ def commands(recipe: Recipe, prefix: str, python: str, *, exists: bool) -> list[
             *again,
         ]
     verb = "install" if exists else "create"
-    channels = [*["-c", "rapidsai"] * (recipe.rapids != NO_RAPIDS), "-c", "conda-forge"]
+    channels = [*(["-c", "rapidsai"] if recipe.rapids != NO_RAPIDS else []), "-c", "conda-forge"]
     version = recipe.python or (None if exists else _USUAL_PYTHON)
-    wanted = [*[f"python={version}"] * bool(version), "pip", *_conda_packages(recipe), *_BESIDE]
+    wanted = [
+        *([f"python={version}"] if version else []),
+        "pip",
+        *_conda_packages(recipe),
+        *_BESIDE,
+    ]
     options = ["--yes", "--prefix", prefix, "--override-channels", *channels]
     # A login node has no driver for conda to find.
     override = ["env", f"CONDA_OVERRIDE_CUDA={_with_minor(recipe.cuda)}"] if recipe.cuda else []

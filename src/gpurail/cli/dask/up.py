@@ -54,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
             emit("".join(f"{line}\n" for line in summary(started.status)))
         return 0
     try:
-        say(*(f"{'  ' * bool(n)}{line}" for n, line in enumerate(summary(started.status)[:-1])))
+        say(*(f"  {line}" if n else line for n, line in enumerate(summary(started.status)[:-1])))
         return _run(path, command, started)
     finally:
         started.stop()

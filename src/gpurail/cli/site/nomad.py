@@ -21,11 +21,11 @@ def main(arguments: Sequence[str]) -> int:
     usual = nomad_plugin.USUAL_FOLDER
     parser.add_argument("--plugin-dir", metavar="DIR", default=usual, help=f"default: {usual}")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--remove", action="store_true", help="take it out again")
+    add("--uninstall", action="store_true", help="take it out again")
     add("--serve", action="store_true", help="be the plugin, as Nomad has it do")
     parser.add_machine()
     flags = parser.read(arguments)
-    if flags.remove:
+    if flags.uninstall:
         say(nomad_plugin.remove(flags.plugin_dir))
         return 0
     from gpurail.plugins import nomad_protocol

@@ -23,5 +23,5 @@ def to_pieces(report: Report) -> Iterator[str]:
     yield f'{before}\n  "jobs": ['
     for first in range(0, len(report.jobs), _BATCH):
         lines = b",\n    ".join(map(to_json, report.jobs[first : first + _BATCH]))
-        yield f"{',' * bool(first)}\n    {lines.decode()}"
+        yield f"{',' if first else ''}\n    {lines.decode()}"
     yield f"\n  ]{after}\n"

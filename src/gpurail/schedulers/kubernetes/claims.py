@@ -38,9 +38,8 @@ def _expression(rule: Constraint, driver: str) -> str | None:
     if rule.attribute == "model":
         is_negated = sign == "!="
         pattern = models.pattern(replace(rule, operator="=") if is_negated else rule)
-        return (
-            pattern and f"{'!' * is_negated}{attributes}.productName.matches({json.dumps(pattern)})"
-        )
+        matches = f"{attributes}.productName.matches({json.dumps(pattern)})"
+        return pattern and (f"!{matches}" if is_negated else matches)
     if sign not in ("<", "<=", ">", ">="):
         return None
     if rule.attribute in ("memory", "free_memory"):

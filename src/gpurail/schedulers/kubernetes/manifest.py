@@ -47,7 +47,7 @@ def build(order: Order, token: str, namespace: str | None, seen: Survey) -> list
     job["metadata"]["annotations"] = {NAME: storable(order.name)[:200]}
     objects, queueing = [], _queue(order, seen, job, template)
     for number, claim in enumerate(_gpus(order, seen, queueing, template)):
-        ending = f"-{number}" * bool(number)
+        ending = f"-{number}" if number else ""
         objects.append(dra_claim.template(name, claim) | head(dra.API, "ResourceClaimTemplate"))
         objects[-1]["metadata"]["name"] += ending
         used = {"name": f"gpus{ending}", "resourceClaimTemplateName": name + ending}

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Sequence
 
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.schedulers.adapter import ending
 from gpurail.schedulers.kubernetes.client import Json
 from gpurail.schedulers.kubernetes.manifest import NAME, USER
@@ -12,7 +12,7 @@ _PASSING = ("ContainerCreating", "PodInitializing")
 _INDEX = "batch.kubernetes.io/job-completion-index"
 
 
-def listed(job_id: str, job: Json, pods: Sequence[Json], news: str) -> Listed:
+def listed(job_id: str, job: Json, pods: Sequence[Json], news: str) -> QueuedJob:
     """`news` is the word of its queue or its controller, for a Job without pods."""
     metadata, status = job["metadata"], job.get("status", {})
     state, reason, code = _state(job, pods, news)
@@ -23,7 +23,7 @@ def listed(job_id: str, job: Json, pods: Sequence[Json], news: str) -> Listed:
         and reason.startswith("Kubernetes says")
         and "ContainerCreating" not in reason
     )
-    return Listed(
+    return QueuedJob(
         id=job_id,
         name=metadata.get("annotations", {}).get(NAME, metadata["name"]),
         user=metadata.get("labels", {}).get(USER, ""),

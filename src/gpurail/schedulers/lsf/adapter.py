@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpurail.base.errors import InputError
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.launch.engines import TICKET
 from gpurail.schedulers import batch, commands
 from gpurail.schedulers.adapter import Seen, ending
@@ -81,7 +81,7 @@ class Lsf(batch.BatchAdapter):
         else:
             reason = ending(run.status) if state == "failed" else ""
         is_stuck = word == "PSUSP" or re.search("invalid|never|not satisfied: |No hosts", why)
-        job = Listed(
+        job = QueuedJob(
             id=self.site().id_of(run.id),
             name=run.name,
             user=run.user,

@@ -25,7 +25,9 @@ def command(query: Query) -> list[str]:
 def read(lines: Iterable[str]) -> History:
     attempts = list(map(_attempt, _entries(lines)))
     has_none = attempts and not any(each.gpus.whole for each in attempts)
-    return History(attempts, ["LSF recorded no GPUs. Save it with: bacct -l -gpu"] * bool(has_none))
+    return History(
+        attempts, (["LSF recorded no GPUs. Save it with: bacct -l -gpu"] if has_none else [])
+    )
 
 
 def _entries(lines: Iterable[str]) -> Iterator[str]:

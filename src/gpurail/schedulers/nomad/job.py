@@ -111,7 +111,7 @@ def _prelude(order: Order) -> list[str]:
         lines.append(f"cd {for_sh(spec.directory)}")
         if "PATH" in spec.environ and "PATH" not in spec.variables:
             lines.append(f'export PATH={for_sh(spec.environ["PATH"])}:"$PATH"')
-    return lines + [_MEETING.format(count=spec.nodes)] * (spec.nodes > 1)
+    return lines + ([_MEETING.format(count=spec.nodes)] if spec.nodes > 1 else [])
 
 
 def _is_untouched(text: str) -> bool:

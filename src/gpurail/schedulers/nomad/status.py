@@ -4,7 +4,7 @@ import datetime
 import re
 from collections.abc import Sequence
 
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.schedulers.adapter import ending
 from gpurail.schedulers.container import Json
 from gpurail.schedulers.nomad.job import LIMIT, USER
@@ -14,7 +14,7 @@ _OVER = ("complete", "failed", "lost")
 
 def listed(
     job_id: str, job: Json, allocations: Sequence[Json], evaluations: Sequence[Json]
-) -> Listed:
+) -> QueuedJob:
     latest = {each["Name"]: each for each in sorted(allocations, key=lambda a: a["CreateIndex"])}
     state, reason, status = _state(job, list(latest.values()), evaluations)
     tasks = [task for each in latest.values() for task in (each.get("TaskStates") or {}).values()]
@@ -22,7 +22,7 @@ def listed(
         list(filter(None, (_moment(t.get(key)) for t in tasks)))
         for key in ("StartedAt", "FinishedAt")
     )
-    return Listed(
+    return QueuedJob(
         id=job_id,
         name=job["Name"],
         user=(job.get("Meta") or {}).get(USER, ""),
@@ -115,7 +115,8 @@ def _why_waiting(evaluations: Sequence[Json]) -> str:
         return "Nomad has not looked at it yet"
     parts = []
     for metric in max(tried, key=lambda each: each["ModifyIndex"])["FailedTGAllocs"].values():
-        parts += ["no node is in its pool"] * (not metric.get("NodesEvaluated"))
+        if not metric.get("NodesEvaluated"):
+            parts.append("no node is in its pool")
         parts += (
             f"'{k}' filtered {n} of the nodes"
             for k, n in (metric.get("ConstraintFiltered") or {}).items()

@@ -23,4 +23,4 @@ def read(lines: Iterable[str], gpus_per_node: int) -> History:
             if "start" in values:
                 attempts.append(attempt(name, values, "finished", gpus_per_node))
     still = f"{plural(len(unended), 'job')} had not ended when the log does, and went uncounted"
-    return history(attempts, [still] * bool(unended))
+    return history(attempts, ([still] if unended else []))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpurail.base.host import user_name
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.launch.engines import TICKET
 from gpurail.schedulers import batch, commands
 from gpurail.schedulers.adapter import Seen, ending
@@ -89,7 +89,7 @@ def _checked(answer: Answer) -> Answer:
 def _unheard(native: str, reason: str) -> Seen:
     job_id = Site("pbs", "").id_of(native)
     return Seen(
-        native, Listed(id=job_id, name="", user="", account=None, state="unknown", reason=reason)
+        native, QueuedJob(id=job_id, name="", user="", account=None, state="unknown", reason=reason)
     )
 
 
@@ -101,7 +101,7 @@ def _seen(native: str, name: str, values: Mapping[str, str]) -> Seen:
     if run.status is not None and run.status < 0:
         status = None
     is_stuck = comment.startswith("Can Never Run") or (letter == "H" and "depend" not in values)
-    job = Listed(
+    job = QueuedJob(
         id=Site("pbs", "").id_of(name),
         name=run.name,
         user=run.user,

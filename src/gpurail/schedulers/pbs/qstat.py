@@ -79,4 +79,4 @@ def _history(jobs: Mapping[str, Mapping[str, str]], gpus_per_node: int) -> Histo
     ]
     is_rerun = any(values.get("run_count", "1") not in ("0", "1") for values in jobs.values())
     note = "qstat shows only a job's last run. The accounting log has the earlier ones"
-    return history(attempts, [note] * is_rerun)
+    return history(attempts, ([note] if is_rerun else []))

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from typing import Any
 
 from gpurail.base.errors import InputError
 from gpurail.base.host import user_name
 from gpurail.base.text import printable
-from gpurail.broker.messages import JobState, Listed
+from gpurail.broker.messages import JobState, QueuedJob
 from gpurail.schedulers import batch, commands
 from gpurail.schedulers.adapter import Seen, ending
 from gpurail.schedulers.commands import SchedulerError
@@ -72,7 +71,7 @@ class Slurm(batch.BatchAdapter):
 
     def site(self) -> Site:
         if not self._site:
-            path = os.environ.get("SLURM_CONF") or slurm_conf(shutil.which("squeue") or "")
+            path = slurm_conf()
             names: list[str] = []
             with contextlib.suppress(OSError):
                 names = [
@@ -158,7 +157,7 @@ class Slurm(batch.BatchAdapter):
         asks = f"{nodes} x {per_node}" if per_node and nodes != "1" else per_node or in_all or ""
         attempts = int(restarts or 0) + bool(job["start"])
         account_name = None if account == "(null)" else account
-        listed = Listed(
+        listed = QueuedJob(
             name=name,
             user=user,
             account=account_name,
@@ -181,7 +180,7 @@ class Slurm(batch.BatchAdapter):
             if len(row) == 9 and row[0] in natives:
                 native, word, code, submit, start, end, user, account, name = row
                 job = self._listed(native, word.partition(" ")[0], "", _status(code), start, end)
-                listed = Listed(
+                listed = QueuedJob(
                     name=name, user=user, account=account or None, submit=_moment(submit), **job
                 )
                 found += [Seen(native, listed)] if job["end"] else []

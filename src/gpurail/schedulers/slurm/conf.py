@@ -3,17 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from gpurail.base.text import natural_key
 from gpurail.launch.engines import expand_hostlist
 
-_USUAL = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf")
 PAIR = re.compile(r'([A-Za-z]\w*)\s*=\s*("[^"]*"|[^\s#]*)')
-
-
-def locate(environ: Mapping[str, str]) -> str | None:
-    return environ.get("SLURM_CONF") or next(filter(os.path.isfile, _USUAL), None)
 
 
 def read(path: str) -> str:

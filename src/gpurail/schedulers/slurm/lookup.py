@@ -3,10 +3,9 @@
 import re
 from typing import NamedTuple
 
-from gpurail.base.units import MIB
+from gpurail.base.units import MIB, parse_duration
 from gpurail.launch.engines import expand_hostlist
 from gpurail.schedulers.commands import SchedulerError, run
-from gpurail.schedulers.history import parse_duration
 
 _PATIENCE_S = 15.0
 _HOLDING = ("RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "STOPPED", "SIGNALING", "RESIZING")

@@ -165,7 +165,7 @@ def _step(step: _Step) -> Step:
         nodes=step.nodes.range or "",
         gpus=count_gpus(_generic(step.tres.allocated).items()).whole,
         peak_utilization=peaks["gpuutil"] / 100 if "gpuutil" in peaks else None,
-        peak_memory_bytes=peaks.get("gpumem"),
+        memory_peak_bytes=peaks.get("gpumem"),
     )
 
 

@@ -23,7 +23,7 @@ def command(query: Query) -> list[str]:
     since = until - USUAL_DAYS * 86400 if query.since is None else query.since
     words += [f"--starttime={_local(since)}", f"--endtime={_local(until + 1)}"]
     words.append(f"--user={','.join(query.users)}" if query.users else "--allusers")
-    return words + [f"--accounts={','.join(query.accounts)}"] * bool(query.accounts)
+    return words + ([f"--accounts={','.join(query.accounts)}"] if query.accounts else [])
 
 
 def _local(moment: float) -> str:

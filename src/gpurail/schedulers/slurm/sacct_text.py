@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gpurail.base.errors import InputError
 from gpurail.base.memo import Memo
 from gpurail.base.text import plural
-from gpurail.schedulers.history import Attempt, Gpus, History, State, Step, parse_duration
+from gpurail.base.units import parse_duration
+from gpurail.schedulers.history import Attempt, Gpus, History, State, Step
 from gpurail.schedulers.slurm import sacct_rows
 from gpurail.schedulers.slurm.sacct_query import FIELDS
 from gpurail.schedulers.slurm.sacct_times import (
@@ -236,7 +237,7 @@ class _Reader:
                     nodes=self._word(columns.nodes[row]),
                     gpus=self._gpus(columns.resources[row]).whole,
                     peak_utilization=utilization,
-                    peak_memory_bytes=memory_bytes,
+                    memory_peak_bytes=memory_bytes,
                 ),
             )
 

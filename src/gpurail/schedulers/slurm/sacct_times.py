@@ -8,7 +8,7 @@ from datetime import datetime
 import msgspec
 
 from gpurail.base.memo import Memo
-from gpurail.schedulers.history import parse_duration
+from gpurail.base.units import parse_duration
 
 UNREADABLE = -1.0
 SLASHED_DATE = re.compile(r"/[0-9]{1,2}/[0-9]{1,4},?[ T]+[0-9]{1,2}:")

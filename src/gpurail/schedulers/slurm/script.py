@@ -92,7 +92,7 @@ def _gpus(order: Order, nodes: Sequence[Kind]) -> list[str]:
     if order.fraction:
         return [f"--gres=shard:{typed}{_shards(order, nodes)}", *lines]
     resource = profile.gpu_resource
-    return [f"--gres={resource or 'gpu'}:{typed}{order.gpus}"] * (resource != "") + lines
+    return ([f"--gres={resource or 'gpu'}:{typed}{order.gpus}"] if resource != "" else []) + lines
 
 
 def _is_model(feature: str) -> bool:

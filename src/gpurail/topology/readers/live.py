@@ -24,7 +24,8 @@ def probe(root: str, site_snapshot: str) -> Machine:
             problems.append(f"{trouble}, so its GPUs' health and use are unknown")
             gpus += on_bus.values()
         else:
-            problems += [MISMATCH] * (trouble == MISMATCH)
+            if trouble == MISMATCH:
+                problems.append(MISMATCH)
             gpus += [_joined(each, on_bus.pop(each.pci, None)) for each in known]
             hidden += on_bus.values()
     if any(gpu.vendor == "nvidia" and gpu.uuid for gpu in gpus):

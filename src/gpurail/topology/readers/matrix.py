@@ -42,7 +42,7 @@ def read(lines: Sequence[str]) -> Machine | None:
         numa_nodes=tuple(NumaNode(node, cpus or CpuSet()) for node, cpus in nodes.items()),
         # People who trim the legend often trim the NICs' columns too.
         lists_nics=bool(nics) or any(line.strip().startswith("Legend") for line in lines),
-        problems=("the matrix lacks its NIC legend, so NICs go by number",) * is_unnamed,
+        problems=(("the matrix lacks its NIC legend, so NICs go by number",) if is_unnamed else ()),
     )
 
 

@@ -36,7 +36,7 @@ def read(root: Element) -> Machine:
         gpus=tuple(_gpu(item, address, driver) for address, item in items.items()),
         functions={address: _link(item) for address, item in items.items()},
         lists_nics=False,
-        problems=(partial,) * (attached > len(items)),
+        problems=((partial,) if attached > len(items) else ()),
     )
 
 

@@ -109,7 +109,9 @@ def _gpu(name: str, vendor: str, values: dict[str, str], facts: _Facts) -> Gpu:
         model=values.get("productName"),
         driver=values.get("driverVersion"),
         compute_capability=values.get("cudaComputeCapability", "").rpartition(".")[0] or None,
-        memory_bytes=int(parse_quantity(size + "B" * size.isdecimal(), "size")) if size else None,
+        memory_bytes=int(parse_quantity(size + ("B" if size.isdecimal() else ""), "size"))
+        if size
+        else None,
         **place,
     )
 

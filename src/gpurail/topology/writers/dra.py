@@ -59,7 +59,7 @@ def slices(pairs: Sequence[Pair], node: str, generation: int = 1) -> list[Json]:
         {
             "apiVersion": API,
             "kind": "ResourceSlice",
-            "metadata": {"name": f"{node}-{DRIVER}" + f"-{number}" * bool(number)},
+            "metadata": {"name": f"{node}-{DRIVER}" + (f"-{number}" if number else "")},
             "spec": {"driver": DRIVER, "nodeName": node, "pool": pool}
             | ({"devices": links[start : start + _MOST_IN_A_SLICE]} if links else {}),
         }

@@ -79,7 +79,7 @@ def _add_group(found: Json, gpus: Sequence[int], terms: Terms) -> None:
     slots = range(terms.nics_each)
 
     def named(kind: str, gpu: int, slot: int) -> str:
-        return f"{kind}-{gpu}" + f"-{slot}" * (len(slots) > 1)
+        return f"{kind}-{gpu}" + (f"-{slot}" if len(slots) > 1 else "")
 
     def ask(name: str, exactly: Json) -> None:
         found["requests"].append({"name": name, "exactly": exactly})

@@ -81,8 +81,10 @@ class _Picture:
     def _inventory(self) -> str:
         machine = self._topology.machine
         parts = [plural(len(machine.gpus), "GPU")]
-        parts += [plural(len(machine.nics), "NIC")] * machine.lists_nics
-        parts += [plural(len(machine.cores), "core")] * bool(machine.cores)
+        if machine.lists_nics:
+            parts.append(plural(len(machine.nics), "NIC"))
+        if machine.cores:
+            parts.append(plural(len(machine.cores), "core"))
         gpus = [gpu for gpu in machine.gpus if gpu.id in self._colours]
         speeds = Counter(link_speed(*pair) for pair in combinations(gpus, 2))
         if any(speeds):
@@ -173,7 +175,8 @@ class _Picture:
                 if (row.gpu and row.gpu.id == rail.gpu)
                 or any(n.name in rail.nics for n in row.nics)
             ]
-            spans += [(rows, rail)] * (len(rows) > 1)
+            if len(rows) > 1:
+                spans.append((rows, rail))
         lanes: list[list[range]] = []
         visits = Counter(row for rows, _ in spans for row in rows)
         seen: Counter[int] = Counter()
@@ -235,7 +238,7 @@ def _box(x: int, y: int, width: int, height: int, fill: str, edge: str, line: fl
 def _text(
     x: int, y: int, words: str, size: int, ink: str = _INK, *, bold: bool = False, anchor: str = ""
 ) -> str:
-    style = ' font-weight="600"' * bold + f' text-anchor="{anchor}"' * bool(anchor)
+    style = (' font-weight="600"' if bold else "") + (f' text-anchor="{anchor}"' if anchor else "")
     content = escape(printable(words)).encode("ascii", "xmlcharrefreplace").decode()
     return f'<text x="{x}" y="{y}" font-size="{size}" fill="{ink}"{style}>{content}</text>'
 
