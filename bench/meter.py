@@ -43,17 +43,21 @@ def run(node: Node | None) -> None:
     ranks = f"--ranks={len(gpurail.topo().gpus)}"
     ours = subprocess.Popen(["gpurail", "run", "-q", ranks, "--visible=own", "--", *job])
     peer = subprocess.Popen([sys.executable, "-c", NVITOP, str(ours.pid)], stdin=subprocess.PIPE)
+    gpustat = subprocess.Popen(["gpustat", "-i", "1"], stdout=subprocess.DEVNULL)
     time.sleep(SETTLE_S)
     before = [cpu_seconds(each.pid) for each in (ours, peer)]
     time.sleep(MEASURE_S)
     used = [cpu_seconds(each.pid) - then for each, then in zip((ours, peer), before, strict=True)]
-    sizes = [psutil.Process(each.pid).memory_info().rss for each in (ours, peer)]
+    sizes = [psutil.Process(each.pid).memory_info().rss for each in (ours, peer, gpustat)]
+    gpustat.terminate()
     peer.communicate()
     if ours.wait() or peer.returncode:
         raise RuntimeError("a meter failed")
-    for name, seconds, size in zip(("gpurail", "nvitop, each second"), used, sizes, strict=True):
+    for name, seconds, size in zip(("gpurail", "nvitop, each second"), used, sizes, strict=False):
         print(f"  {name:22}{seconds / MEASURE_S:7.2%} of a core{size >> 20:6} MiB")
-    verdict("against nvitop", used[0] / used[1], 0.25)
+    verdict("against nvitop", used[0] / used[1], 0.1)
+    print(f"  {'gpustat -i 1':39}{sizes[2] >> 20:6} MiB")
+    verdict("memory against gpustat", sizes[0] / sizes[2], 1)
     _accuracy(bursts * BURST_S, knows_power=bool(node))
 
 

@@ -20,6 +20,7 @@ from tests.stand_in.machines import Node
 GATE = "until [ -e go ]; do sleep 0.01; done"
 STAMP = "date +%s.%N >> stamps"
 DRAINED, SLOTS = 1000, 8
+SPOOLED = 980  # task-spooler holds a connection for each job, up to 1,000
 
 
 def run(node: Node | None) -> None:
@@ -35,6 +36,9 @@ def run(node: Node | None) -> None:
         print(f"  {name:14}drains in {drains[name]:6.1f} s, and hands over in {gap:5.1f} ms")
         if name == "gpurail":
             verdict("hand-over", gap, 25, " ms")
+    if "task-spooler" in drains:
+        each = drains["task-spooler"] / SPOOLED
+        verdict("drain against task-spooler, by the job", drains["gpurail"] / DRAINED / each, 4)
     if "pueue" in drains:
         verdict("drain against pueue", drains["gpurail"] / drains["pueue"], 1 / 8)
     with _fresh():
@@ -88,7 +92,7 @@ def _ours(lines: Sequence[str], slots: int, *, gates: bool = True) -> Callable[[
 def _spooler(lines: Sequence[str], slots: int) -> Callable[[], None]:
     os.environ |= {"TS_SOCKET": os.path.abspath("socket"), "TS_MAXCONN": "1010"}
     _say("tsp", "-S", str(slots))
-    for line in (*[GATE] * slots, *lines[:980]):  # it holds a connection for each, up to 1,000
+    for line in (*[GATE] * slots, *lines[:SPOOLED]):
         subprocess.run(("tsp", "-n", "sh", "-c", line), stdout=subprocess.DEVNULL, check=True)
     return lambda: _say("tsp", "-w")
 

@@ -8,12 +8,14 @@ from statistics import median
 from bench import history
 from bench.cost import Cost, cost
 from bench.verdict import verdict
-from gpurail.schedulers.slurm.sacct_query import FIELDS
+from gpurail.schedulers.history import Query
+from gpurail.schedulers.slurm.sacct_query import FIELDS, fields
 from tests.stand_in.machines import Node
 
 ROUNDS = 5
 OURS = ("gpurail", "report", "--since", "400d", "--by", "user")
 PEER = ("reportseff", "--since", "d=400", "--format", "+user,gpueff")
+BY_USER = fields(Query(totals_by="user"))
 PEER_FIELDS = (
     "AdminComment,AllocCPUS,Elapsed,JobID,JobIDRaw,MaxRSS,NNodes,NTasks,ReqMem,State,Timelimit,"
     "TotalCPU,User"
@@ -23,7 +25,8 @@ SACCT = f"""#!/bin/sh
 case "$*" in
 *--helpformat*) echo {PEER_FIELDS.replace(",", " ")} ;;
 *"--format={PEER_FIELDS} "*) exec cat "$ANSWERS/peer" ;;
-*"--format={FIELDS} "*) exec cat "$ANSWERS/ours" ;;
+*"--format={FIELDS} "*) exec cat "$ANSWERS/listing" ;;
+*"--format={BY_USER} "*) exec cat "$ANSWERS/totals" ;;
 *) echo "unexpected question: $*" >&2; exit 1 ;;
 esac
 """
@@ -45,7 +48,7 @@ def run(node: Node) -> None:
     print(f"  reportseff, 100,000 jobs    {peer}")
     print(f"  gpurail, 1,000,000 jobs     {million}")
     print(f"  {peer.wall_s / ours.wall_s:.1f} times as fast as reportseff")
-    verdict("time against reportseff", ours.wall_s / peer.wall_s, 0.1)
+    verdict("time against reportseff", ours.wall_s / peer.wall_s, 1 / 25)
     verdict("memory against reportseff", ours.memory_bytes / peer.memory_bytes, 1)
     verdict("a million against 100,000", million.wall_s / ours.wall_s, 15)
     verdict("a million's memory", million.memory_bytes / 1e9, 1, " GB")
@@ -56,11 +59,11 @@ def stand_in_sacct(folder: Path, count: int) -> dict[str, str]:
     for name, script in {"sacct": SACCT, "scontrol": "#!/bin/sh\n"}.items():
         (folder / name).write_text(script)
         (folder / name).chmod(0o755)
-    with open(folder / "ours", "w") as file:
-        names = FIELDS.split(",")
-        print(*names, sep="\x1f", file=file)
-        for job in map(history.columns, history.jobs(count, 365)):
-            print("\x1f".join([str(job.get(name, "")) for name in names]), file=file)
+    for answer, names in {"listing": FIELDS.split(","), "totals": BY_USER.split(",")}.items():
+        with open(folder / answer, "w") as file:
+            print(*names, sep="\x1f", file=file)
+            for job in map(history.columns, history.jobs(count, 365)):
+                print("\x1f".join([str(job.get(name, "")) for name in names]), file=file)
     return {
         "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
         "ANSWERS": str(folder),

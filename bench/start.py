@@ -21,6 +21,6 @@ def run(node: Node) -> None:
     walls, cpus = ([median(r[n][kind] for r in rounds) for n in range(3)] for kind in range(2))
     for name, wall, cpu in zip(COMMANDS, walls, cpus, strict=True):
         print(f"  {name:22}{wall * 1000:7.0f} ms{cpu * 1000:7.0f} ms of CPU")
-    verdict("against bare Python", walls[1] / walls[0], 12)
+    verdict("against bare Python", walls[1] / walls[0], 8)
     verdict("against gpustat", walls[1] / walls[2], 1)
     verdict("against gpustat, by CPU, since it also sleeps", cpus[1] / cpus[2], 1)

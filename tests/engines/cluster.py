@@ -1,6 +1,7 @@
 """A real Slurm with two nodes, whose four GPUs each come from the stand-in."""
 
 import os
+import shlex
 from pathlib import Path
 
 from tests.helpers import finish, landings, start
@@ -58,3 +59,18 @@ class Cluster:
             (h, nic_of(n)) for h, n in places
         ]
         return places
+
+
+# Functions for the scripts that run on it.
+TOOLS = """
+ended() { while [ -n "$(squeue -h -n "${1-test}")" ]; do sleep 0.1; done; }
+recorded() { until [ "$(sacct -nX -D -o End | grep -vc Unknown)" -ge "$1" ]; do sleep 0.2; done; }
+no_meter_is_left() { ! grep -qas 'gpurail.whole_[j]ob' /proc/[0-9]*/cmdline; }
+"""
+
+
+def installing(cluster, *flags):
+    names = (*cluster.node.variables, "GPURAIL_CLAIM_SCOPE")
+    values = os.environ | cluster.node.variables
+    words = shlex.join([*flags, *(f"--env={name}={values[name]}" for name in names)])
+    return f"gpurail site hooks --install {words}; scontrol reconfigure; sleep 1\n"

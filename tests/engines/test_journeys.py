@@ -1,4 +1,8 @@
-"""From start to end, as the README has them. test_lab and test_pairs_kubernetes have the others."""
+"""From start to end, as the README has them.
+
+The way from a laptop to a notebook is in test_lab, a lab's two teams are in test_shared_queue,
+and pairs for pods in test_pairs_kubernetes.
+"""
 
 import json
 import shlex
@@ -7,10 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.engines.cluster import TOOLS, installing
+from tests.helpers import finish, start
 from tests.stand_in.machines import JOB
 
 pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("slurm")]
 
+ROOT = Path(__file__).parents[2]
 TRAIN = (*JOB, "--device=LOCAL_RANK", "busy:4")
 ON_SLURM = {"GPURAIL_SCHEDULER": "auto"}
 
@@ -54,3 +61,29 @@ def test_a_lab_moves_its_jobs_to_slurm_by_one_line(slurm, node):
     assert [job.partition(":")[0] for job in (here, there)] == ["local", "slurm"]
     assert all("0.1 2\n" in slurm.output(job) for job in (here, there))
     assert slurm.gpurail("jobs").stdout.count("sweep") == 2
+
+
+def test_an_administrator_meters_every_job_and_sends_round_a_page(any_cluster, needs, page):
+    needs("slurmdbd", "mariadbd")
+    script = f"""{TOOLS}{installing(any_cluster)}
+        srun -Q --gpus=2 -J test {shlex.join(JOB)} busy:3; ended; recorded 1
+        until no_meter_is_left; do sleep 0.2; done
+        gpurail site check; gpurail site pack
+        gpurail report --since 30d --user all -o month.html"""
+    any_cluster.run(script, neighbour=False, accounting=True, **ON_SLURM)
+    page.goto(Path("month.html").absolute().as_uri())
+    assert "1 of 2 GPUs" in page.inner_text("body")
+
+
+def test_a_wheel_has_all_that_it_needs(monkeypatch):
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile")
+    finish(start(*pip, "--target=installed", ROOT), patience_s=300)
+    monkeypatch.setenv("PYTHONPATH", "installed")
+
+    def python(*words):
+        return finish(start(sys.executable, *words)).stdout
+
+    assert "/installed/" in python("-c", "import gpurail; print(gpurail.__file__)")
+    example = ROOT / "examples/wasted-gpus.json"
+    assert "<svg" in python("-m", "gpurail", "report", example, "--format=html")
+    assert "#PBS" in python("-m", "gpurail", "submit", "--on=polaris", "--dry-run", "true")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.cluster import GRANTED
+from tests.engines.cluster import GRANTED, TOOLS, installing
 from tests.helpers import as_json, last_job
 from tests.stand_in.machines import JOB
 
@@ -16,18 +16,6 @@ pytestmark = pytest.mark.engine
 
 EXAMPLE = Path(__file__).parents[2] / "examples/matmul"
 WORK = f"{shlex.join(JOB)} --device=SLURM_LOCALID"
-TOOLS = """
-ended() { while [ -n "$(squeue -h -n "${1-test}")" ]; do sleep 0.1; done; }
-recorded() { until [ "$(sacct -nX -D -o End | grep -vc Unknown)" -ge "$1" ]; do sleep 0.2; done; }
-no_meter_is_left() { ! grep -qas 'gpurail.whole_[j]ob' /proc/[0-9]*/cmdline; }
-"""
-
-
-def installing(cluster, *flags):
-    names = (*cluster.node.variables, "GPURAIL_CLAIM_SCOPE")
-    values = os.environ | cluster.node.variables
-    words = shlex.join([*flags, *(f"--env={name}={values[name]}" for name in names)])
-    return f"gpurail site hooks --install {words}; scontrol reconfigure; sleep 1\n"
 
 
 def write_job(body, name="job.sh"):

@@ -1,13 +1,19 @@
 """The ledger joined with a stand-in sacct. tests/engines asks a real one."""
 
+import csv
+import json
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 import gpurail
+from bench import history
 from gpurail.base.jobid import JobId
+from gpurail.reporting.groups import KEYS
 from gpurail.usage import ledger
+from tests import helpers
 from tests.reporting.test_report import HOUR, T0, hold, record
 
 HEADER = "JobID|JobIDRaw|Cluster|User|State|Start|End|ElapsedRaw|AllocTRES"
@@ -91,3 +97,25 @@ def test_a_client_without_a_cluster_is_passed_over(monkeypatch):
     monkeypatch.setenv("GPURAIL_LEDGER", "empty")
     sacct("echo 'sacct: fatal: Could not establish a configuration source' >&2; exit 1")
     assert gpurail.report().notes == ()
+
+
+@pytest.mark.parametrize(
+    "flags", [*([f"--by={by}"] for by in KEYS), ["--by=user", "--account=astro"]]
+)
+def test_totals_ask_for_fewer_columns_and_are_the_same(flags):
+    rows = [history.columns(job) for job in history.jobs(200, 20, users=9)]
+    Path("rows.json").write_text(json.dumps(rows))
+    Path("sacct").write_text(f"""#!{sys.executable} -S
+import json, sys
+names = next(word[9:] for word in sys.argv if word.startswith("--format=")).split(",")
+print(*names, file=open("asked", "w"))
+for row in [dict(zip(names, names)), *json.load(open("rows.json"))]:
+    print(*(row.get(name, "") for name in names), sep="\\x1f")
+""")
+    Path("sacct").chmod(0o755)
+    whole = helpers.as_json("report", *flags)["groups"]
+    brief = csv.DictReader(helpers.gpurail("report", *flags, "--format=csv").stdout.splitlines())
+    assert "JobName" not in Path("asked").read_text()
+    found = [(int(each["jobs"]), float(each["gpu_hours"])) for each in brief]
+    assert found == [(each["jobs"], pytest.approx(each["gpu_hours"], abs=1e-3)) for each in whole]
+    assert sum(hours for _, hours in found) > 20

@@ -4,10 +4,10 @@ They are most of a scheduler's history, and totals need only their count and the
 """
 
 import datetime
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
-import msgspec
 from msgspec.structs import replace
 
 from gpurail.base.memo import Memo
@@ -19,43 +19,37 @@ _DAY_S = 86400
 _QUARTER_S = 900  # every zone's midnight falls on one
 
 
-class _Bundle(msgspec.Struct, gc=False):
-    first: Attempt
-    count: int
-    seconds: float
-
-
 def bundle(
     singles: dict[str, Attempt], window: Span, by: str | None
 ) -> Iterator[tuple[Attempt, int]]:
     """An attempt for each kind, with its count. Those that need more care stay in `singles`."""
-    likeness = attrgetter(
-        "user", "account", "partition", "gpus", *(["nodes"] if by == "node" else [])
-    )
-    day = Memo[float, datetime.date](lambda n: datetime.date.fromtimestamp(n * _QUARTER_S))
-    needs_times, by_day = window != EVER or by in IN_ORDER, by in IN_ORDER
-    since, until = window
-    kinds: dict[object, _Bundle] = {}
-    others = {}
-    for name, attempt in singles.items():
-        start, end, key = attempt.start, attempt.end, likeness(attempt)
-        is_plain = not (attempt.jobstats or (attempt.elapsed_s > _DAY_S and attempt.is_runaway))
-        if needs_times and is_plain:
-            is_plain = start is not None and end is not None and since <= start <= end < until
-            if by_day and start and end and is_plain:
-                key = key, (first := day[start // _QUARTER_S])
-                is_plain = first == day[end // _QUARTER_S]
-        if not is_plain:
-            others[name] = attempt
-        elif like := kinds.get(key):
-            like.count += 1
-            like.seconds += attempt.elapsed_s
-        else:
-            kinds[key] = _Bundle(attempt, 1, attempt.elapsed_s)
-    singles.clear()
-    singles |= others
-    for like in kinds.values():
-        yield (
-            replace(like.first, elapsed_s=like.seconds, state="finished", limit_s=None),
-            like.count,
+    likeness, (since, until) = _likeness(by), window
+    needs_times = window != EVER or by in IN_ORDER
+    kinds: defaultdict[object, list[Attempt]] = defaultdict(list)
+    for attempt in singles.values():
+        start, end = attempt.start, attempt.end
+        is_plain = (
+            (not needs_times or (start and end and since <= start <= end < until))
+            and not attempt.jobstats
+            and not (attempt.elapsed_s > _DAY_S and attempt.is_runaway)
         )
+        kinds[likeness(attempt) if is_plain else None].append(attempt)
+    singles.clear()
+    singles |= {attempt.id: attempt for attempt in kinds.pop(None, ())}
+    for like in kinds.values():
+        seconds = sum(map(attrgetter("elapsed_s"), like))
+        yield replace(like[0], elapsed_s=seconds, state="finished", limit_s=None), len(like)
+
+
+def _likeness(by: str | None) -> Callable[[Attempt], object]:
+    """It gives None for a job that runs over midnight, where days count."""
+    names = ("user", "account", "partition", "gpus")
+    facts = attrgetter(*names, "nodes") if by == "node" else attrgetter(*names)
+    day = Memo[float, datetime.date](lambda n: datetime.date.fromtimestamp(n * _QUARTER_S))
+
+    def with_day(attempt: Attempt) -> object:
+        assert attempt.start and attempt.end
+        first = day[attempt.start // _QUARTER_S]
+        return (facts(attempt), first) if first == day[attempt.end // _QUARTER_S] else None
+
+    return with_day if by in IN_ORDER else facts

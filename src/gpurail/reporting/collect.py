@@ -10,9 +10,9 @@ from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError
 from gpurail.base.progress import Progress
 from gpurail.reporting.groups import Sums
-from gpurail.reporting.live import teams
 from gpurail.reporting.model import Report
 from gpurail.reporting.study import Depth, Study
+from gpurail.reporting.teams import teams
 from gpurail.schedulers.history import Query
 from gpurail.usage import ledger
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 import msgspec
 
 from gpurail.base import procfs
-from gpurail.base.config import Settings, has_shared_queue
+from gpurail.base.config import Settings
 from gpurail.base.cpuset import CpuSet
 from gpurail.base.host import node_name, user_name
 from gpurail.broker.team_use import TeamUse
 from gpurail.devices.facts import GpuProcess, Reading, is_bystander
 from gpurail.launch import engines
+from gpurail.reporting.teams import teams
 from gpurail.topology.load import read_topology
 from gpurail.topology.machine import Gpu
 from gpurail.usage.beacon import Tenancy, tenancies
@@ -138,14 +139,6 @@ class Lookout(contextlib.ExitStack):
             watched = max(each.last_busy[gpu] or 0 for each in told) or min(t.start for t in told)
         since = max(watched, self._last_work[gpu])
         return max(0.0, now - since)
-
-
-def teams(settings: Settings, since: float | None, until: float | None) -> tuple[TeamUse, ...]:
-    if not has_shared_queue(settings):
-        return ()
-    from gpurail.schedulers import local
-
-    return tuple(local.teams(settings, since, until))
 
 
 def _metered(tenancy: Tenancy) -> Holder:

@@ -50,7 +50,8 @@ class Study(contextlib.ExitStack):
         self._where, self._now = ", ".join(paths) or settings.ledger, time.time()
         self._window = (query.since or EVER[0], query.until or EVER[1])
         self._ledgers = self.enter_context(Ledgers(progress))
-        sources = Sources(self._ledgers, settings, query, progress)
+        asked = replace(query, totals_by=by) if self._depth == "totals" else query
+        sources = Sources(self._ledgers, settings, asked, progress)
         for path in paths:
             sources.add(path, steps=self._depth == "details")
         if not paths:

@@ -83,3 +83,4 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     users: tuple[str, ...] = ()
     accounts: tuple[str, ...] = ()
     job: str | None = None
+    totals_by: str | None = None  # where no job is listed, so that less need be asked of each

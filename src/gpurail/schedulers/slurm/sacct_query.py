@@ -8,6 +8,7 @@ FIELDS = (
     "JobID,JobIDRaw,Cluster,User,Account,Partition,State,ExitCode,Submit,Start,End,"
     "ElapsedRaw,Timelimit,NodeList,AllocTRES,AdminComment,JobName"
 )
+_KEYS = {"account": "Account", "partition": "Partition", "node": "NodeList"}
 # Unix time has no hour that comes twice.
 VARIABLES = {"SLURM_TIME_FORMAT": "%s"}
 METER_STEP = "gpurail-meter"  # the name of the step that `gpurail meter` runs in
@@ -18,12 +19,20 @@ def command(query: Query) -> list[str]:
     words = ["sacct", "-D", "-P", "--delimiter=\x1f"]
     if query.job:  # with its steps
         return [*words, f"--format={FIELDS},TRESUsageInMax", "--allusers", f"--jobs={query.job}"]
-    words += ["-X", f"--format={FIELDS}"]
+    words += ["-X", f"--format={fields(query)}"]
     until = time.time() if query.until is None else query.until
     since = until - USUAL_DAYS * 86400 if query.since is None else query.since
     words += [f"--starttime={_local(since)}", f"--endtime={_local(until + 1)}"]
     words.append(f"--user={','.join(query.users)}" if query.users else "--allusers")
     return words + ([f"--accounts={','.join(query.accounts)}"] if query.accounts else [])
+
+
+def fields(query: Query) -> str:
+    if not query.totals_by:
+        return FIELDS
+    keys = {query.totals_by, "account"} if query.accounts else {query.totals_by}
+    unused = {"ExitCode", "JobName", *(name for key, name in _KEYS.items() if key not in keys)}
+    return ",".join(name for name in FIELDS.split(",") if name not in unused)
 
 
 def _local(moment: float) -> str:
