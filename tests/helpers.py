@@ -76,10 +76,13 @@ def occupy(*flags, **options):
 
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE_S
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        assert began < deadline, "it never happened"
+        # A look may start a whole program, and must leave CPU time for what it waits for.
+        time.sleep(min(max(0.02, time.monotonic() - began), 0.5))
 
 
 def state_of(pid):

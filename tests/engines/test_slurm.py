@@ -45,8 +45,8 @@ def test_uneven_nodes(cluster):
     assert [len(r["GPURAIL_GPU_IDS"].split(",")) for r in landings(result.stdout)] == [1, 1, 2]
 
 
-def test_more_ranks_than_gpus_is_refused(cluster):
-    assert "--oversubscribe" in cluster.run(f"srun -N1 -n3 --gpus=2 {RANK}", status=125).stderr
+def test_more_ranks_than_gpus_is_refused(any_cluster):
+    assert "--oversubscribe" in any_cluster.run(f"srun -N1 -n3 --gpus=2 {RANK}", status=125).stderr
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_srun_inside_a_run(cluster):
     assert len(last_job()["gpus"]) == 4
 
 
-def test_ranks_on_several_nodes_agree_where_to_meet(cluster):
+def test_ranks_on_several_nodes_agree_where_to_meet(any_cluster):
     command = f"srun -N2 --gpus-per-node=2 gpurail run --ranks 2 -- {shlex.join(PROBE)}"
-    result = cluster.run(command)
-    assert cluster.rails(result) == GRANTED
+    result = any_cluster.run(command)
+    assert any_cluster.rails(result) == GRANTED
     ranks = landings(result.stdout)
     assert [(rank["RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [(n, "4") for n in "0123"]
     assert {(r["MASTER_ADDR"], r["MASTER_PORT"]) for r in ranks} == {
@@ -96,7 +96,7 @@ def test_ranks_that_slurm_pinned_get_the_gpus_near_their_cores(cluster):
     assert found == [(high, f"{nic_of(2)},{nic_of(3)}"), (low, f"{nic_of(0)},{nic_of(1)}")]
 
 
-def test_scancels_signal_arrives_once(cluster):
+def test_scancels_signal_arrives_once(any_cluster):
     Path("count.py").write_text(
         "import signal\n"
         "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])\n"
@@ -105,10 +105,10 @@ def test_scancels_signal_arrives_once(cluster):
     )
     script = """srun --gpus=1 gpurail run -- python count.py &
         until [ -d home/ledger ]; do sleep 0.1; done; sleep 1; scancel -s USR1 1.0; wait $!"""
-    assert cluster.run(script, neighbour=False).stdout == "once\n"
+    assert any_cluster.run(script, neighbour=False).stdout == "once\n"
 
 
-def test_allocated_hours_agree_with_scontrol_and_join_what_was_metered(cluster, needs):
+def test_allocated_hours_agree_with_scontrol_and_join_what_was_metered(any_cluster, needs):
     needs("slurmdbd", "mariadbd")
     step = f"srun gpurail run -- {shlex.join(JOB)} --device=SLURM_LOCALID busy:2"
     Path("job.sh").write_text(f"#!/bin/sh\nsleep 3\n{step}\n")
@@ -118,7 +118,7 @@ def test_allocated_hours_agree_with_scontrol_and_join_what_was_metered(cluster, 
         until [ "$(sacct -nX -o State | grep -c COMPLETED)" = 3 ]; do sleep 0.2; done
         scontrol -o show job > jobs
         gpurail report --format json"""
-    result = cluster.run(script, neighbour=False, accounting=True, GPURAIL_SCHEDULER="auto")
+    result = any_cluster.run(script, neighbour=False, accounting=True, GPURAIL_SCHEDULER="auto")
     report = json.loads(result.stdout)
     pattern = r"RunTime=00:00:(\d+).*? (?:Alloc)?TRES=\S*gres/gpu=(\d+)"
     seconds = sum(

@@ -91,7 +91,7 @@ def test_meter_finds_every_gpu_and_keeps_no_step_waiting(cluster, options, count
     )
     assert Path("done").exists(), Path("out").read_text()
     nodes = [node for job in as_json("report")["jobs"] for node in job["nodes"]]
-    assert sorted((node["node"], node["gpus"]) for node in nodes) == list(
+    assert sorted((node["node"], node["gpu_count"]) for node in nodes) == list(
         zip(("n1", "n2"), counts, strict=True)
     )
 
