@@ -11,9 +11,10 @@ import time
 from gpurail.base.errors import GpurailError, InputError
 from gpurail.base.host import user_name
 from gpurail.broker import pool
+from gpurail.broker.lanes import kind_of
 from gpurail.broker.messages import MAX_JOBS, Terms
 from gpurail.broker.model import WHOLE, Rules, Team
-from gpurail.broker.queue import Queue, kind_of
+from gpurail.broker.queue import Queue
 from gpurail.broker.store import Row
 from gpurail.placement.request import parse
 

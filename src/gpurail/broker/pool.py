@@ -33,6 +33,8 @@ class Fit(msgspec.Struct, frozen=True):
     most: int
     needs: dict[str, int]
     objections: dict[str, str]
+    # A sweep asks the same again and again. Like all of this, they last until the next poll.
+    picks: dict[tuple[int, tuple[str, ...]], tuple[str, ...]] = {}
 
 
 class Pool:
@@ -108,9 +110,11 @@ class Pool:
     def pick(self, fit: Fit, free: Sequence[str], count: int) -> Sequence[str]:
         if len(free) == count:
             return free
-        demand = replace(fit.demand, count=(count, count), names=(), requirements=(), cpus=None)
-        allocation = Allocation(gpus=tuple(free), cpus=self.bare.machine.cpus)
-        return choose(self.bare, demand, allocation).gpus
+        if (key := (count, tuple(free))) not in fit.picks:
+            demand = replace(fit.demand, count=(count, count), names=(), requirements=(), cpus=None)
+            allocation = Allocation(gpus=tuple(free), cpus=self.bare.machine.cpus)
+            fit.picks[key] = choose(self.bare, demand, allocation).gpus
+        return fit.picks[key]
 
     def lack(self, fit: Fit, troubles: Mapping[str, tuple[int, str]]) -> str:
         reasons = {gpu: why for gpu, (_, why) in troubles.items() if gpu in fit.needs}

@@ -1,20 +1,19 @@
 """The broker's jobs, and what happens to them. It changes memory, and `commit` makes that last."""
 
-import bisect
 import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-import msgspec
 from msgspec.structs import replace
 
 from gpurail.base import procfs
-from gpurail.base.text import digest
 from gpurail.base.units import format_duration
 from gpurail.broker import policy, pool
-from gpurail.broker.messages import Ended, Grant, Halt, JobState, Message, Note, Terms
-from gpurail.broker.model import WHOLE, Cause, Decision, Lane, Lease, Rules, Shape, Start, State
+from gpurail.broker.hours import Hours
+from gpurail.broker.lanes import Lanes, shape_of
+from gpurail.broker.messages import Ended, Grant, Halt, JobState, Message, Note
+from gpurail.broker.model import Cause, Decision, Lane, Lease, Rules, Shape, Start, State
 from gpurail.broker.pool import Pool
 from gpurail.broker.store import Row, Store
 
@@ -34,16 +33,15 @@ class Queue:
         self.outbox: list[tuple[Row, Message]] = []
         self.finished: list[Row] = []
         self.decision = Decision()
-        self.lanes: dict[Shape, list[int]] = {}
-        self.shapes: dict[int, Shape] = {}
+        self.lanes = Lanes()
         self.awaited: dict[int, set[int]] = {}
         self._dependents: defaultdict[int, list[int]] = defaultdict(list)
         self._changed: dict[int, Row] = {}
         self._is_urgent = False
-        self._hours: defaultdict[tuple[str, int], list[float]] = defaultdict(lambda: [0.0] * 4)
+        self._hours = Hours(time.time())
         self._last_start: dict[str, float] = {}
         self._warned: dict[int, set[str]] = {}
-        self._last_id, self._boot, self._counted = store.last_id(), procfs.boot(), time.time()
+        self._last_id, self._boot = store.last_id(), procfs.boot()
         self._admit(store.active())
         for row in [row for row in self.running.values() if row.boot != self._boot]:
             self.end(Ended(row.id, row.attempt, "interrupted"), "the machine restarted")
@@ -76,7 +74,7 @@ class Queue:
         row = self.running.get(news.job)
         if not row or row.attempt != news.attempt:
             return
-        self._count_hours(now := time.time())
+        self._hours.count(now := time.time(), self.running.values(), self.rules)
         del self.running[row.id]
         self._warned.pop(row.id, None)
         self.pool.note_leased(row.gpus, now)
@@ -106,14 +104,14 @@ class Queue:
                 self._finish(row, "failed", reason)
 
     def decide(self) -> None:
-        self._count_hours(now := time.time())
-        fits = {shape: self.fit(jobs[0]) for shape, jobs in self.lanes.items()}
+        self._hours.count(now := time.time(), self.running.values(), self.rules)
+        fits = {shape: self.fit(jobs[0]) for shape, jobs in self.lanes.waiting.items()}
         state = State(
             rules=self.rules,
             capacity=self.pool.capacity(self.pool.troubles(self.rules, self.drained)),
             lanes=[
                 Lane(shape, jobs, fits[shape].needs)
-                for shape, jobs in self.lanes.items()
+                for shape, jobs in self.lanes.waiting.items()
                 if self.can_start(self.rows[jobs[0]])
             ],
             leases=[self._lease(row, now) for row in self.running.values() if not row.is_vacated],
@@ -149,10 +147,10 @@ class Queue:
             self._warned[row.id] = set(warnings)
 
     def commit(self, *, with_hours: bool = False) -> None:
-        if self._is_urgent or (with_hours and (self._hours or self._changed)):
-            self.store.save(self._changed.values(), self._hours)
+        if self._is_urgent or (with_hours and (self._hours.unsaved or self._changed)):
+            self.store.save(self._changed.values(), self._hours.unsaved)
             self._changed.clear()
-            self._hours.clear()
+            self._hours.unsaved.clear()
             self._is_urgent = False
             self.store.forget_old_jobs(time.time())
 
@@ -160,7 +158,7 @@ class Queue:
         return not row.folder or row.uid in self.present
 
     def fit(self, job: int) -> pool.Fit:
-        return self.pool.fit(self.shapes[job].kind, self.rows[job].terms)
+        return self.pool.fit(self.lanes.shapes[job].kind, self.rows[job].terms)
 
     def idle_s(self, row: Row, now: float) -> float | None:
         """None unless every one of its GPUs was measured, and idle."""
@@ -195,22 +193,12 @@ class Queue:
         )
         return [grant, *([Halt(row.id, row.reason, self.rules.grace_s)] if row.cause else [])]
 
-    def use(self) -> Counter[str]:
-        used: Counter[str] = Counter()
-        for row in self.running.values():
-            used[row.team or ""] += 0 if row.is_vacated else row.share * len(row.gpus)
-        return used
-
-    def borrowed(self, team: str, used: int) -> float:
-        quota = self.rules.teams[team].quota if team in self.rules.teams else 0
-        return max(0, used / WHOLE - quota) if self.rules.has_quotas else 0
-
     def _admit(self, rows: list[Row]) -> None:
         shapes: dict[tuple[object, ...], Shape] = {}
         for row in rows:
             if (key := (row.uid, row.folder or row.id)) not in shapes:
-                shapes[key] = _shape(row, len(self.pool.devices))
-            self.rows[row.id], self.shapes[row.id] = row, shapes[key]
+                shapes[key] = shape_of(row, len(self.pool.devices))
+            self.rows[row.id], self.lanes.shapes[row.id] = row, shapes[key]
             self.counts[row.uid] += 1
         for row in rows:
             if row.state == "running":
@@ -228,21 +216,11 @@ class Queue:
         if awaited:
             self.awaited[row.id] = awaited
         else:
-            self._enter_lane(row)
+            self.lanes.enter(row)
         return None
 
-    def _enter_lane(self, row: Row) -> None:
-        bisect.insort(self.lanes.setdefault(self.shapes[row.id], []), row.id)
-
-    def _leave_lane(self, row: Row) -> None:
-        lane = self.lanes.get(shape := self.shapes[row.id], [])
-        if lane[(at := bisect.bisect_left(lane, row.id)) : at + 1] == [row.id]:
-            del lane[at]
-            if not lane:
-                del self.lanes[shape]
-
     def _lease(self, row: Row, now: float) -> Lease:
-        shape = self.shapes[row.id]
+        shape = self.lanes.shapes[row.id]
         return Lease(
             job=row.id,
             shape=shape,
@@ -255,13 +233,12 @@ class Queue:
         )
 
     def _start(self, row: Row, start: Start, now: float) -> None:
-        self._leave_lane(row)
+        self.lanes.leave(row)
         self.running[row.id], self._last_start[row.user] = row, now
         row.state, row.reason, row.status, row.boot = "running", start.reason, None, self._boot
         row.gpus, row.share, row.start, row.attempt = start.gpus, start.share, now, row.attempt + 1
         self.pool.note_leased(row.gpus, now)
-        sums = self._hours[row.team or "", int(now // 3600)]
-        sums[2:] = sums[2] + now - row.queued, sums[3] + 1
+        self._hours.note_start(row, now)
         self.touch(row)
         self.outbox += ((row, each) for each in self.orders(row))
 
@@ -274,14 +251,14 @@ class Queue:
         row.state, row.reason, row.queued, row.status = "queued", reason, time.time(), None
         row.gpus, row.births, row.cause, row.stopped_at, row.is_vacated = (), (), None, None, False
         self.touch(row)
-        self._enter_lane(row)
+        self.lanes.enter(row)
 
     def _finish(self, row: Row, state: JobState, reason: str) -> None:
         endings = [(row, state, reason)]
         for each, state, reason in endings:
             each.state, each.reason, each.end = state, reason, time.time()
-            self._leave_lane(each)
-            del self.rows[each.id], self.shapes[each.id]
+            self.lanes.leave(each)
+            del self.rows[each.id], self.lanes.shapes[each.id]
             self.awaited.pop(each.id, None)
             self.counts[each.uid] -= 1
             self.touch(each)
@@ -294,39 +271,9 @@ class Queue:
                 elif not self.awaited[job]:
                     del self.awaited[job]
                     self.rows[job].queued = each.end
-                    self._enter_lane(self.rows[job])
-
-    def _count_hours(self, now: float) -> None:
-        seconds, self._counted = max(0.0, now - self._counted), now
-        for team, used in self.use().items():
-            sums = self._hours[team, int(now // 3600)]
-            sums[:2] = (
-                sums[0] + seconds * used / WHOLE,
-                sums[1] + seconds * self.borrowed(team, used),
-            )
+                    self.lanes.enter(self.rows[job])
 
 
 def _topic(warning: str) -> str:
     """Its words before the first figure. It is said once, although its figures change."""
     return re.split("[0-9]", warning, maxsplit=1)[0]
-
-
-def kind_of(terms: Terms, *, is_foreground: bool = False) -> str:
-    return digest(
-        msgspec.json.encode((terms.request, terms.ranks, terms.visibility, is_foreground))
-    )
-
-
-def _shape(row: Row, devices: int) -> Shape:
-    terms, (least, most) = row.terms, pool.counts(row.terms)
-    return Shape(
-        user=row.user,
-        team=row.team,
-        least=least,
-        most=max(least, min(most, devices)),
-        is_preemptible=terms.is_preemptible,
-        is_elastic=terms.is_elastic,
-        priority=terms.priority,
-        limit_s=terms.limit_s,
-        kind=kind_of(terms, is_foreground=not row.folder),
-    )

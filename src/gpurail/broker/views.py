@@ -1,11 +1,11 @@
 """The queue as its users see it."""
 
-import bisect
 import math
 import time
 from collections import Counter
 
 from gpurail.base.units import format_size
+from gpurail.broker.hours import borrowed, gpus_by_team
 from gpurail.broker.messages import QueuedJob
 from gpurail.broker.model import AHEAD, WHOLE, Shape, Team, Wait
 from gpurail.broker.queue import Queue
@@ -67,7 +67,7 @@ class Listing:
         return self._asks[key]
 
     def _wait(self, row: Row) -> Wait:
-        queue, shape = self._queue, self._queue.shapes[row.id]
+        queue, shape = self._queue, self._queue.lanes.shapes[row.id]
         if awaited := queue.awaited.get(row.id):
             return Wait(f"it comes after job {min(awaited)}")
         if not queue.can_start(row):
@@ -79,13 +79,16 @@ class Listing:
             troubles = queue.pool.troubles(queue.rules, queue.drained)
             lack = wait.reason or queue.pool.lack(queue.fit(row.id), troubles)
             self._waits[shape] = Wait(lack, wait.may_start)
-        ahead = bisect.bisect_left(queue.lanes[shape], row.id)
+        ahead = queue.lanes.ahead_of(row)
         wait = self._waits[shape]
         return Wait(f"{wait.reason}; {ahead:,} {AHEAD}") if ahead else wait
 
 
 def teams(queue: Queue, since: float | None, until: float | None) -> tuple[TeamUse, ...]:
-    hours, used = queue.store.hours(since or 0, until or math.inf), queue.use()
+    hours, used = (
+        queue.store.hours(since or 0, until or math.inf),
+        gpus_by_team(queue.running.values()),
+    )
     waiting = Counter(row.team or "" for row in queue.rows.values() if row.state == "queued")
     found = []
     for name in (*queue.rules.teams, *sorted({*hours, *used, *waiting} - {*queue.rules.teams})):
@@ -97,8 +100,8 @@ def teams(queue: Queue, since: float | None, until: float | None) -> tuple[TeamU
             team=name or "(no team)",
             quota=team.quota,
             limit=team.limit,
-            gpus=used[name] / WHOLE,
-            borrowed_gpus=queue.borrowed(name, used[name]),
+            gpus=used.get(name, 0.0),
+            borrowed_gpus=borrowed(queue.rules, name, used.get(name, 0.0)),
             waiting_jobs=waiting[name],
             gpu_hours=gpu_s / 3600,
             borrowed_hours=borrowed_s / 3600,
