@@ -47,8 +47,10 @@ def meter(days: str, *arguments: str) -> None:
 
 def broker() -> None:
     """An hour passes at each SIGUSR1."""
-    from gpurail.broker import server
+    from gpurail.base.config import load_settings
+    from gpurail.broker import address, server
 
+    os.makedirs(address.find(load_settings()).folder)
     _hurry("time")
     signal.signal(signal.SIGUSR1, lambda *_: _leap(3600))
     server.main()
