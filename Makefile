@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
-ENGINES := .venv/engines
+# RAPIDS slows every start of its Python fourfold, so it has an environment of its own.
+RAPIDS := .venv/rapids
 # Tests often wait, so there is one more than there are CPUs.
 WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 BIN := $(VENV)/bin
@@ -9,7 +10,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # pip compiles nothing, so Python keeps the bytecode of just what gets imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format engines-python test-engines test-gpu bench lock clean
+.PHONY: demo test lint format engines-python rapids-python test-engines test-gpu bench lock clean
 
 demo: $(VENV)/.demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -27,30 +28,32 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
-# In an environment of their own, so that RAPIDS does not slow the other tests.
-engines-python:
-	$(MAKE) --no-print-directory VENV=$(ENGINES) $(ENGINES)/.dev $(ENGINES)/.engines $(ENGINES)/.torch
+engines-python: $(VENV)/.dev $(VENV)/.engines $(VENV)/.torch
 
-test-engines: engines-python
+rapids-python:
+	$(MAKE) --no-print-directory VENV=$(RAPIDS) $(RAPIDS)/.rapids
+
+ENGINE_TESTS := -q -n $(WORKERS) --dist loadgroup -m engine --no-skips
+test-engines: engines-python rapids-python
 	tests/engines/install
-	$(ENGINES)/bin/pytest -q -n $(WORKERS) --dist loadgroup -m engine --no-skips
+	$(BIN)/pytest $(ENGINE_TESTS) --ignore tests/engines/test_dask.py
+	$(RAPIDS)/bin/pytest $(ENGINE_TESTS) tests/engines/test_dask.py
 
-test-gpu: $(VENV)/.dev $(VENV)/.gpu
-	$(BIN)/pytest -q -m gpu --no-skips -rP
+test-gpu:
+	$(MAKE) --no-print-directory VENV=$(RAPIDS) $(RAPIDS)/.gpu
+	$(RAPIDS)/bin/pytest -q -m gpu --no-skips -rP tests/gpu
 
-# RAPIDS's packages slow every start of their Python, so all else is measured without them.
-bench: $(VENV)/.bench-dask
-	$(MAKE) --no-print-directory VENV=$(VENV)/plain $(VENV)/plain/.bench
-	$(VENV)/plain/bin/python -m bench
-	$(BIN)/python -m bench dask
+bench: $(VENV)/.dev $(VENV)/.bench rapids-python
+	$(BIN)/python -m bench
+	$(RAPIDS)/bin/python -m bench dask
 
 # Needs uv. The lock files hold pins alone, so that they work with any package index.
-# All the groups share one environment, so they are resolved together first.
+# Groups share an environment, so they are resolved together first.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 lock:
 	mkdir -p build && $(COMPILE) --group dev --group engines --group gpu --group bench \
-	  --group bench-dask > build/all.lock
-	for group in "" demo dev engines gpu bench bench-dask; do \
+	  > build/all.lock
+	for group in "" demo dev engines bench rapids gpu; do \
 	  $(COMPILE) $${group:+--group $$group} -c build/all.lock > requirements/$${group:-run}.lock || exit; \
 	done
 

@@ -1,5 +1,6 @@
 """Whether a meter, a broker and a runner grow, over a month on a hurried clock."""
 
+import logging
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ from unittest import mock
 import gpurail
 from bench.cost import Footprint, footprint
 from bench.verdict import verdict
+from gpurail.base import procfs
 from tests.helpers import eventually, own_processes
 from tests.stand_in.machines import JOB, Node
 
@@ -41,6 +43,7 @@ def _meter() -> list[Footprint]:
 
 
 def _queue() -> tuple[list[Footprint], list[Footprint]]:
+    logging.getLogger("gpurail").setLevel(logging.ERROR)
     dice, brokers, runners = random.Random(1), [], []
     broker = subprocess.Popen((*HURRIED, "broker"), stderr=subprocess.DEVNULL)
     try:
@@ -50,13 +53,19 @@ def _queue() -> tuple[list[Footprint], list[Footprint]]:
                 _an_hour(dice)
                 broker.send_signal(signal.SIGUSR1)
             time.sleep(1.5)  # until the spare keepers have left
-            (runner,) = (pid for pid, line in own_processes().items() if "broker.runner" in line)
             brokers.append(footprint(broker.pid))
-            runners.append(footprint(runner))
+            runners.append(footprint(_runner()))
     finally:
         broker.terminate()
     print(f"  the queue took {DAYS * 24 * JOBS_AN_HOUR:,} jobs, each in a submission of its own")
     return brokers, runners
+
+
+def _runner() -> int:
+    """Keepers are its children, and have the same command line."""
+    alike = {pid for pid, line in own_processes().items() if "broker.runner" in line}
+    (runner,) = (pid for pid in alike if int(procfs.status(pid, "PPid")) not in alike)
+    return runner
 
 
 def _an_hour(dice: random.Random) -> None:
