@@ -106,7 +106,7 @@ def find(name: str | None) -> tuple[Folder, State]:
         return found[0]
     others = running()
     engine = engines.detect(os.environ, node_name())
-    own = [] if wanted else [each for each in others if not engine or each[1].job == engine.job]
+    own = [] if wanted else [e for e in others if not engine or engine.job.may_be(e[1].job)]
     if len(own) == 1:
         return own[0]
     names = ", ".join(state.name for _, state in own or others)

@@ -36,12 +36,14 @@ def security(paths: tuple[str, str] | None) -> "Security":
     """`paths` are of the certificate and the key. UCX has none."""
     from distributed.security import Security
 
+    from gpurail.dask.tls import Tls
+
     if not paths:
         return Security(require_encryption=False)
     certificate, key = paths
     files = {f"tls_{role}_cert": certificate for role in _ROLES}
     files |= {f"tls_{role}_key": key for role in _ROLES}
-    return Security(require_encryption=True, tls_ca_file=certificate, **files)
+    return Tls(require_encryption=True, tls_ca_file=certificate, **files)
 
 
 def as_variables(paths: tuple[str, str]) -> dict[str, str]:

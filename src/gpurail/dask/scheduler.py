@@ -78,7 +78,8 @@ class _Foreman(SchedulerPlugin):
 
     def _joined(self, facts: str) -> None:
         worker = from_json(facts, WorkerFacts)
-        self._workers[worker.address] = worker
+        if worker.address in self._scheduler.workers:  # it may have gone again already
+            self._workers[worker.address] = worker
         self._asked.discard(worker.name)
         is_full = len(self._lines) == len(self._orders.nodes) and not self._absent()
         if is_full and not self._is_full:  # a slow start is no idleness

@@ -22,10 +22,9 @@ def has(module: str) -> bool:
 
 def need_dask() -> None:
     if not (has("distributed") and has("cryptography")):
-        raise GpurailError(
-            "this needs Dask. In gpurail's source folder, run: pip install '.[dask]', or '.[cuda]' "
-            "for Dask-CUDA."
-        )
+        from gpurail.base.extras import command_for
+
+        raise GpurailError(f"this needs Dask, or with [cuda] Dask-CUDA. Run: {command_for('dask')}")
 
 
 def why_plain(options: Options, machine: Machine) -> str | None:
