@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import gpurail
@@ -59,7 +60,7 @@ def main(names: list[str]) -> None:
         if not is_real:
             node = machines.server(machines.Node(driver.build(Path(folder)), folder), gpus=8)
             os.environ |= node.variables
-        os.environ |= {"GPURAIL_HOME": folder, "GPURAIL_CLAIM_SCOPE": "bench"}
+        os.environ |= {"GPURAIL_HOME": folder, "GPURAIL_CLAIM_SCOPE": uuid.uuid4().hex[:12]}
         os.environ["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         for name in names or [each for each in BENCHMARKS if each != "dask"]:
             print()

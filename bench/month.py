@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,7 @@ import gpurail
 from bench.cost import Footprint, footprint
 from bench.verdict import verdict
 from gpurail.base import procfs
-from tests.helpers import eventually, own_processes
+from tests.helpers import end_detached, eventually, own_processes
 from tests.stand_in.machines import JOB, Node
 
 DAYS, SETTLED_DAY, JOBS_AN_HOUR = 30, 5, 20
@@ -26,7 +27,10 @@ BUSY_UNTIL_TOLD = ("sh", "-c", '"$@" busy:9999 & read -r _; kill $!', "sh", *JOB
 
 def run(node: Node) -> None:
     print(f"A simulated month: day {DAYS} against day {SETTLED_DAY}")
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, GPURAIL_HOME=folder):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, GPURAIL_HOME=folder, GPURAIL_CLAIM_SCOPE=uuid.uuid4().hex[:12]),
+    ):
         _judge("meter", _meter())
         brokers, runners = _queue()
         _judge("broker", brokers)
@@ -56,7 +60,8 @@ def _queue() -> tuple[list[Footprint], list[Footprint]]:
             brokers.append(footprint(broker.pid))
             runners.append(footprint(_runner()))
     finally:
-        broker.terminate()
+        end_detached()
+        broker.wait()
     print(f"  the queue took {DAYS * 24 * JOBS_AN_HOUR:,} jobs, each in a submission of its own")
     return brokers, runners
 
@@ -83,7 +88,9 @@ def _an_hour(dice: random.Random) -> None:
 
 
 def _judge(name: str, days: Sequence[Footprint]) -> None:
-    first, last = days[SETTLED_DAY - 1], days[-1]
+    # The least of three days, since a job's last files may still be open at any one look.
+    spans = days[SETTLED_DAY - 3 : SETTLED_DAY], days[-3:]
+    first, last = (Footprint(*map(min, zip(*each, strict=True))) for each in spans)
     print(f"  {name}: from {first} to {last}")
     verdict("  growth in memory", 100 * (last.memory_bytes / first.memory_bytes - 1), 5, "%")
     verdict("  more open files", last.files - first.files, 1, "")

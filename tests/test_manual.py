@@ -103,6 +103,8 @@ def test_each_link_leads_somewhere(page):
         (["site", "nomad", "--p"], "--plugin-dir"),
         (["submit", "--on", "p"], "pbs polaris"),
         (["topo", "--format", "=", "c"], "claim complexes"),
+        (["topo", "--format=s"], "--format=svg"),
+        (["report", "--by", "u"], "user"),
         (["run", "--machine", "gb"], "gb300"),
         (["run", "--", "py"], ""),
         (["nonsense", "-"], ""),

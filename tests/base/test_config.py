@@ -2,6 +2,7 @@ import pytest
 
 from gpurail.base.config import load_settings
 from gpurail.base.errors import InputError
+from gpurail.schedulers import profiles
 
 
 @pytest.fixture
@@ -40,3 +41,31 @@ def test_a_bad_file_is_named_with_its_mend(user_file, content, message):
     with pytest.raises(InputError, match=message) as caught:
         load_settings()
     assert str(user_file) in str(caught.value)
+
+
+def test_a_file_pasted_from_a_page_reads(user_file):
+    user_file.write_text("version = '1'\nbind\xa0=\xa0\u201cnone\u201d\n", encoding="utf-8")
+    assert load_settings().bind == "none"
+
+
+@pytest.mark.parametrize(
+    ("line", "mend"),
+    [
+        ('engine = "PBS"', "Did you mean 'pbs'"),
+        ("time = 04:00:00", "cannot be 04:00:00. Write text in quotes"),
+        ("cpus = 0", "a whole number"),
+        ('options = "--x"', "a list"),
+        ('partition = "gpu"', "Did you mean 'queue'"),
+    ],
+)
+def test_a_profiles_mistake_gets_its_mend(user_file, line, mend):
+    user_file.write_text(f"[profiles.slurm]\n{line}\n")
+    with pytest.raises(InputError, match=mend):
+        profiles.load("slurm")
+
+
+@pytest.mark.parametrize("key", profiles.Profile.__struct_fields__)
+def test_every_key_of_a_profile_has_a_mend(user_file, key):
+    user_file.write_text(f"[profiles.slurm]\n{key} = [[1]]\n")
+    with pytest.raises(InputError, match=f"{key} cannot be"):
+        profiles.load("slurm")

@@ -158,3 +158,22 @@ def test_a_running_broker_forgets_jobs_after_30_days():
     assert [row.id for row in store.ended(0)] == [2, 3]
     store.forget_old_jobs(99 * 86400)
     assert store.last_id() == 3
+
+
+def test_wait_tells_of_a_failure_that_came_before_it(node):
+    Path("sweep").write_text("false\ntrue\n")
+    jobs = submit("--file=sweep").split()
+    api.wait(*jobs)
+    assert (api.wait(), {job.name for job in api.jobs()}) == (1, {"sweep"})
+    api.submit(["echo", "again"])
+    assert (api.wait(), api.logs("last")) == (0, "again\n")
+
+
+def test_an_id_of_another_queue_names_no_job_here(node):
+    job = api.submit(UNTIL_GO)
+    for words in (["cancel"], ["logs"], ["wait"], ["jobs"], ["submit", "--after"]):
+        rest = ["--", "true"] if words[0] == "submit" else []
+        said = gpurail(*words, "local:elsewhere:1", *rest, status=None).stderr
+        assert "in the queue elsewhere" in said
+    Path("go").touch()
+    assert api.wait(job) == 0

@@ -111,6 +111,8 @@ def test_borrowing_reclaim_and_isolation(server):
 
 def test_run_and_dask_go_through_it_and_gpus_can_be_drained(server):
     assert "GPU 0, GPU 1, GPU 2" in gpurail("site", "queue", "--drain=0,1,2").stdout
+    assert "--drain: '7'" in gpurail("site", "queue", "--drain=7", status=2).stderr
+    assert "GPU 2 is drained" in as_json("top")["problems"][-1]
     assert "is drained" in gpurail("run", "--gpus=2", "true", status=125).stderr
     assert (
         gpurail("run", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES; exit 4", status=4).stdout == "3\n"
@@ -225,3 +227,16 @@ def test_the_files_for_a_site():
 def test_a_mistake_is_named_with_its_line(text, words):
     with pytest.raises(InputError, match=words):
         rules_file.parse(text, "queue.toml")
+
+
+def test_likely_slips_are_named():
+    text = 'admins = ["no-one"]\n[teams.a]\nquota = 40\ngroups = ["no-group"]\n[teams.b]\n'
+    said = " ".join(rules_file.doubts(rules_file.parse(text, "queue.toml"), 4))
+    for words in (
+        "no user 'no-one'",
+        "no group 'no-group'",
+        "nobody is in team b",
+        "40 GPUs, of 4",
+    ):
+        assert words in said
+    assert not list(rules_file.doubts(rules_file.parse(RULES, "queue.toml"), 4))

@@ -28,6 +28,8 @@ SCRIPTS = {
         dask scheduler --protocol ucx > dask-scheduler.log --local-directory dask-worker-space""",
     "one gpu for all": FOUR
     + "export CUDA_VISIBLE_DEVICES=0  # !same GPU to all the 4 ranks\nsrun ./app",
+    "one process": "#SBATCH --gres=gpu:4  # !uses only the first\ngpurail meter\npython x.py",
+    "its own ranks": "#SBATCH --gres=gpu:4\ngpurail run --ranks 4 -- python x.py",
     "inline": "CUDA_VISIBLE_DEVICES=1 mpirun -np 4 ./app  # !same GPU",
     "too few": FOUR + 'export CUDA_VISIBLE_DEVICES="0,1"  # !too few\nsrun python x.py',
     "read once": FOUR + "export CUDA_VISIBLE_DEVICES=$SLURM_LOCALID  # !once\nsrun ./app",

@@ -67,12 +67,14 @@ def test_an_administrator_meters_every_job_and_sends_round_a_page(any_cluster, n
     needs("slurmdbd", "mariadbd")
     script = f"""{TOOLS}{installing(any_cluster)}
         srun -Q --gpus=2 -J test {shlex.join(JOB)} busy:3; ended; recorded 1
+        srun -Q --gres=shard:1 -J test {shlex.join(JOB)} busy:2; ended; recorded 2
         until no_meter_is_left; do sleep 0.2; done
         gpurail site check; gpurail site pack
         gpurail report --since 30d --user all -o month.html"""
-    any_cluster.run(script, neighbour=False, accounting=True, **ON_SLURM)
+    any_cluster.run(script, neighbour=False, accounting=True, SLURM_UP_SHARDS="yes", **ON_SLURM)
     page.goto(Path("month.html").absolute().as_uri())
     assert "1 of 2 GPUs" in page.inner_text("body")
+    assert "0.25 of a GPU" in page.inner_text("body")
 
 
 def test_a_wheel_has_all_that_it_needs(monkeypatch):

@@ -35,7 +35,8 @@ umask 077
 NOTHING_IS_LEFT = until_none_is_left("jupyterla[b]|[g]purail|ssh[ :].*clus[t]er")
 CELL = (
     "import gpurail.dask, os; client = gpurail.dask.connect(); "
-    "print(os.uname()[1], os.environ['CUDA_VISIBLE_DEVICES'], len(client.nthreads()), "
+    "print(os.uname()[1], os.environ['SLURM_CLUSTER_NAME'], len(client.nthreads()), "
+    "os.environ['CUDA_VISIBLE_DEVICES'], "
     "client.submit(pow, 2, 10).result(), client.dashboard_link)"
 )
 
@@ -60,6 +61,9 @@ def test_from_a_laptop_to_a_notebook_on_a_cluster_and_back(any_cluster, needs):
         grep -c Accepted gate.log
         cat /proc/[0-9]*/cmdline > commands || true
 
+        up > /dev/null
+        until [ "$(pgrep -cf '^ssh .*relay[=]')" = 1 ]; do sleep 0.1; done
+
         # The connection drops, and the name now leads to another login node.
         kill -9 $(pgrep -f 'ssh: .*/logi[n]|ssh .*-MN[f]')
         sed -i 's/HostName n2/HostName head\\n    Port 2222/' config
@@ -75,7 +79,11 @@ def test_from_a_laptop_to_a_notebook_on_a_cluster_and_back(any_cluster, needs):
         any_cluster.run("bash -e steps", **far_away).stdout.replace("\n\n", "\n").splitlines()
     )
     first, second = read("first", "second")
-    assert (cell, title, logins) == ("n1 2 2 1024 /proxy/8787/status", "Dask Diagnostic UI", "1")
+    assert (cell, title, logins) == (
+        "n1 test 2 2 1024 /proxy/8787/status",
+        "Dask Diagnostic UI",
+        "1",
+    )
     assert (first["node"], first["rejoined"], second["rejoined"]) == ("n1", False, True)
     assert first["url"] == second["url"]
     token = first["url"].rpartition("=")[2].encode()

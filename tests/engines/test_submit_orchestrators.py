@@ -140,6 +140,10 @@ def test_kubernetes_own_words_for_a_refusal_a_quota_and_a_missing_image(kubernet
     )
     job = kubernetes.submit("--image=absent", "-O", "container.imagePullPolicy=Never", "--", "true")
     kubernetes.until(job, lambda found: "ErrImageNeverPull" in found["reason"])
+    volume = 'pod.volumes=[{"name": "v", "secret": {"secretName": "absent"}}]'
+    mount = 'container.volumeMounts=[{"name": "v", "mountPath": "/v"}]'
+    job = kubernetes.submit("-O", volume, "-O", mount, "--", "true")
+    kubernetes.until(job, lambda found: 'secret "absent" not found' in found["reason"])
     kubernetes.kubectl("create", "namespace", "poor")
     kubernetes.kubectl("-n", "poor", "create", "quota", "none", "--hard=pods=0")
     Path("home/config.toml").write_text(
@@ -148,7 +152,7 @@ def test_kubernetes_own_words_for_a_refusal_a_quota_and_a_missing_image(kubernet
     job = kubernetes.submit("--on=poor", "--", "true")
     assert job.startswith("kubernetes:poor:")
     kubernetes.until(job, lambda found: "quota" in found["reason"])
-    assert "cancelled 2 jobs" in kubernetes.gpurail("cancel", "--all").stderr
+    assert "cancelled 3 jobs" in kubernetes.gpurail("cancel", "--all").stderr
 
 
 @on_kubernetes

@@ -172,3 +172,17 @@ def test_an_empty_ledger():
 
 def test_output_that_cannot_be_written_gets_one_line():
     assert "cannot write" in helpers.refusal("report", "-o", "missing/out.txt", status=1)
+
+
+def test_a_fraction_has_its_part_of_the_hours_and_the_energy():
+    (job,) = report(record(hold(0, busy=(0, HOUR), share=0.25, energy_j=800))).jobs
+    assert (job.share, job.gpu_hours, job.busy_hours, job.energy_j) == (0.25, 0.25, 0.25, 200)
+    assert "0.25 of a GPU" in helpers.gpurail("report", "--job=7").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "mend"),
+    [(["7"], "--job 7"), (["-o", "a.pdf"], ".html"), (["--job=1", "--job=2"], "one job")],
+)
+def test_a_slip_is_refused(words, mend):
+    assert mend in helpers.refusal("report", *words, status=2)

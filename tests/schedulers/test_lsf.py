@@ -1,6 +1,7 @@
 """LSF's accounts, as people save them."""
 
 import json
+import re
 import time
 from pathlib import Path
 
@@ -87,3 +88,37 @@ def test_a_time_without_a_year_is_the_latest_that_fits(text, year):
     assert (
         time.localtime(moment(text, time.mktime((2026, 1, 2, 12, 0, 0, 0, 0, -1)))).tm_year == year
     )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "    {}".format,
+        "{}   ".format,
+        "{}\n".format,
+        "\x1b[32m{}\x1b[0m".format,
+        lambda line: re.sub("^ {16}", "\t\t", line),
+        lambda line: line.replace(" ", "\xa0"),
+    ],
+    ids=["indented", "padded", "double-spaced", "coloured", "tabs", "no-break spaces"],
+)
+def test_pasted_bacct_reads_like_a_clean_one(change):
+    Path("clean").write_text(BACCT)
+    Path("pasted").write_text("\n".join(map(change, BACCT.split("\n"))), encoding="utf-8")
+    assert as_json("report", "pasted")["jobs"] == as_json("report", "clean")["jobs"]
+
+
+@pytest.mark.parametrize(
+    ("text", "lost"), [(re.sub(r"(?m)^ +", "", BACCT), "2 jobs"), (BACCT[:-80], "1 job")]
+)
+def test_a_damaged_job_of_bacct_is_named_and_not_guessed(text, lost):
+    Path("acct").write_text(text)
+    assert f"{lost} went uncounted" in as_json("report", "acct")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    "text", ["JOBID  USER  STAT  QUEUE\n7  ada  RUN  gpu\n", '"JOB_FINISH" "10.1" 1700000000\n']
+)
+def test_other_forms_get_the_command_to_use(text):
+    Path("acct").write_text(text)
+    assert "bacct -l -gpu" in refusal("report", "acct", status=2)

@@ -131,4 +131,7 @@ def _errors(settings: Settings, *, has_records: bool) -> Iterator[str]:
     except SchedulerError:
         return
     if "alloc" not in flags.lower():
-        yield "Slurm runs no prolog on a node until a step starts there. Set PrologFlags=Alloc."
+        yield (
+            "Slurm runs no prolog on a node until a step starts there. Set PrologFlags=Alloc, as "
+            "`site hooks --install` does, and run: scontrol reconfigure"
+        )

@@ -90,11 +90,14 @@ def write(settings: Settings, folder: str | None) -> list[str]:
             ) from None
     return [
         f"wrote {', '.join(files)}",
-        f"  next, set your teams in {config}, run this again for their runners, and then:",
+        "  next:"
+        if rules.teams
+        else f"  next, set any teams in {config}, run this again for their runners, and then:",
         "  useradd --system --user-group gpurail",
         *([f"  install -d -o gpurail {state}"] if not is_usual else []),
         "  systemctl daemon-reload; systemctl enable --now gpurail-queue",
         "  systemctl enable --now gpurail-runner@USER    # for a user who is in no team",
+        "  gpurail site queue --reload    # says what is amiss in the settings",
     ]
 
 

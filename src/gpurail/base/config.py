@@ -103,13 +103,10 @@ def read_table(path: str) -> dict[str, Any]:
     """A missing file is an empty one."""
     if not os.path.isfile(path):
         return {}
-    import tomllib
+    from gpurail.base.toml_text import parse_toml
 
-    try:
-        table = tomllib.loads(read_text(path, limit=1 << 20))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f'{path} is not valid TOML: {error}. Write: key = "value"') from None
-    if table.pop("version", CONFIG_VERSION) != CONFIG_VERSION:
+    table = parse_toml(read_text(path, limit=1 << 20), path)
+    if str(table.pop("version", CONFIG_VERSION)) != str(CONFIG_VERSION):
         raise InputError(f"{path}: this gpurail reads only `version = {CONFIG_VERSION}`.")
     return table
 
@@ -119,7 +116,7 @@ def _from_file(path: str, *, skip_unknown: bool) -> dict[str, Any]:
     table.pop(PROFILES, None)
     for key in table:
         if key not in known and not skip_unknown:
-            raise InputError(f"{path}: unknown setting '{key}'. {suggest(key, known)}")
+            raise InputError(f"{path}: unknown setting '{key}'. {suggest(key, (*known, PROFILES))}")
     return {key: _checked(key, table[key], f"{path}: {key}") for key in known if key in table}
 
 

@@ -5,6 +5,18 @@ from collections.abc import Iterable
 OWN_FAILURE = (
     125  # the exit status where any other could be the job's own, as with `env` and Docker
 )
+# For those who come with an engine's words.
+_OUR_WORDS = {
+    **dict.fromkeys(("partition", "p"), "queue"),
+    **dict.fromkeys(("gres", "gpus-per-node", "ngpus"), "gpus"),
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "nproc-per-node"), "ranks"),
+    **dict.fromkeys(("mem", "memory"), "host-memory"),
+    **dict.fromkeys(("team", "project"), "account"),
+    "cpus-per-task": "cpus",
+    "dependency": "after",
+    "job-name": "name",
+    "walltime": "time",
+}
 
 
 class GpurailError(Exception):
@@ -41,5 +53,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     names = list(choices)
-    close = get_close_matches(word.lower(), names, n=1)
+    ours = _OUR_WORDS.get(word.lstrip("-").replace("_", "-"))
+    close = [name for name in names if name.lstrip("-").replace("_", "-") == ours]
+    close = close or get_close_matches(word.lower(), names, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."

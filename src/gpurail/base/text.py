@@ -5,6 +5,13 @@ import re
 
 from gpurail.base.errors import InputError
 
+_ODD_CHARACTERS = {"\xa0": " ", "\u202f": " ", "\u2007": " ", "\u200b": "", "\ufeff": ""}
+# Pasting often drops the escape character, or spells it out.
+_TERMINAL_CODES = (
+    r"\x1b\[[0-9;?]{0,20}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)"
+    r"|(?:\^\[|␛|\ufffd|\\e|\\033)?\[[0-9](?:;[0-9]{1,2})?m"
+)
+
 
 def read_text(path: str, limit: int) -> str:
     """A user's file, however their editor or shell encoded it."""
@@ -39,6 +46,16 @@ def decode(data: bytes) -> str:
     except UnicodeDecodeError:
         text = data.decode(encoding or "cp1252", "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_typed(text: str) -> str:
+    """Without the colours and odd spaces that a terminal or a web page adds."""
+    if not text.isascii():
+        for odd, plain in _ODD_CHARACTERS.items():
+            text = text.replace(odd, plain)
+    # Looking first is ten times quicker than replacing nothing.
+    has_codes = "\x1b" in text or re.search(r"\[[0-9][;m]", text)
+    return re.sub(_TERMINAL_CODES, "", text) if has_codes else text
 
 
 def printable(text: str) -> str:

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from gpurail.base.errors import InputError
+from gpurail.base.text import plural
 
 Dimension = Literal["size", "power", "temperature", "speed", "time"]
 
@@ -94,6 +95,10 @@ def format_energy(joules: float | None) -> str:
         return "<0.01 Wh" if hours < 0.005 else f"{hours:.2f} Wh"
     unit, size = ("MWh", 1e6) if hours >= 1e6 else ("kWh", 1e3) if hours >= 1e3 else ("Wh", 1.0)
     return f"{hours / size:.1f} {unit}"
+
+
+def format_gpus(count: int, share: float) -> str:
+    return plural(count, "GPU") if share == 1 else f"{count * share:g} of a GPU"
 
 
 def format_hours(hours: float) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpurail.base import procfs
 from gpurail.base.errors import GpurailError, InputError, PlacementError
 from gpurail.base.host import user_name
-from gpurail.base.text import read_text
+from gpurail.base.text import printable, read_text
 from gpurail.broker import messages as m
 from gpurail.broker import rules_file, views
 from gpurail.broker.admission import admit, is_admin
@@ -63,6 +63,7 @@ class Desk:
 
     def handle(self, caller: Caller, message: m.ToBroker) -> None:
         try:
+            self._check_queues(getattr(message, "queues", ()))
             reply = self._handlers[type(message)](caller, message)
         except GpurailError as error:
             reply = m.Reply(
@@ -147,6 +148,20 @@ class Desk:
         rows = self.queue.rows.values() if self.queue.counts[uid] else ()
         return any(row.uid == uid and row.folder for row in rows)
 
+    def _check_queues(self, names: tuple[str, ...]) -> None:
+        if other := next((name for name in names if name != self.queue.cluster), None):
+            raise InputError(
+                f"that job is in the queue {printable(other)}, and this is {self.queue.cluster}. "
+                "Ask on its machine, or with its rehearsal's --machine."
+            )
+
+    def _recent(self, caller: Caller) -> list[int]:
+        """A job may have failed before its user could begin to wait."""
+        self.queue.commit()
+        store, uid = self.queue.store, caller.uid
+        folders = {row.folder for row in self._own(caller)} | {store.last_folder(uid)}
+        return sorted(job for folder in folders - {""} for job in store.ids_of(uid, folder))
+
     def _rows(self, jobs: tuple[int, ...]) -> list[Row]:
         found = {job: self.queue.get(job) for job in jobs}
         if missing := [job for job, row in found.items() if not row]:
@@ -188,7 +203,7 @@ class Desk:
         return m.Reply(jobs=tuple(map(views.Listing(self.queue, caller.uid).of, rows)))
 
     def _await(self, caller: Caller, message: m.Await) -> m.Reply:
-        rows = self._rows(message.jobs) or [row for row in self._own(caller) if row.folder]
+        rows = self._rows(message.jobs or tuple(self._recent(caller)))
         left = {row.id for row in rows if row.id in self.queue.rows}
         self._waiters[caller] = left, [row for row in rows if row.id not in left]
         return m.Reply(ids=tuple(views.job_id(self.queue, row.id) for row in rows), is_interim=True)
@@ -208,7 +223,8 @@ class Desk:
     def _drain(self, caller: Caller, message: m.Drain) -> m.Reply:
         if not is_admin(self.queue.rules, caller.uid):
             raise GpurailError("only root and the queue's admins may drain or resume a GPU.")
-        gpus = resolve(message.gpus, self.queue.pool.bare.machine)
+        flag = "--resume" if message.is_resume else "--drain"
+        gpus = resolve(message.gpus, self.queue.pool.bare.machine, flag)
         ids = {each.id for gpu in gpus for each in gpu.partitions or (gpu,)}
         drained = self.queue.drained - ids if message.is_resume else self.queue.drained | ids
         self.queue.store.keep_fact("drained", " ".join(drained))
@@ -220,10 +236,12 @@ class Desk:
         if self._refused and message.reload:
             raise InputError(self._refused[1])
         self.queue.commit(with_hours=True)
+        gpus = len(self.queue.pool.devices)
+        doubts = rules_file.doubts(self.queue.rules, gpus) if message.reload else ()
         return m.Reply(
             teams=views.teams(self.queue, message.since, message.until),
             drained=tuple(sorted(map(self.queue.pool.label, self.queue.drained))),
-            notes=self._refused[1:] if self._refused else (),
+            notes=self._refused[1:] if self._refused else tuple(doubts),
         )
 
     def _serve(self, caller: Caller, message: m.Serve) -> None:

@@ -45,12 +45,17 @@ class Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
+# The middle parts of the ids that the user gave in full. Any but the broker's own is refused.
+_Queues = tuple[_Text, ...]
+
+
 class Submit(Message, frozen=True):
     """Sent again after a crash, it gives the same ids, since the `folder` is the same."""
 
     terms: Terms
     folder: Annotated[str, msgspec.Meta(max_length=4096)]
     count: Annotated[int, msgspec.Meta(ge=1)] = 1
+    queues: _Queues = ()
 
 
 class Acquire(Message, frozen=True):
@@ -66,16 +71,21 @@ class List(Message, frozen=True):
     """With no `jobs`: everyone's that have not ended, and the caller's that have."""
 
     jobs: tuple[_Id, ...] = ()
+    queues: _Queues = ()
 
 
 class Await(Message, frozen=True):
+    """With no `jobs`: the caller's last submission and those still under way, each whole."""
+
     jobs: tuple[_Id, ...] = ()
+    queues: _Queues = ()
 
 
 class Cancel(Message, frozen=True):
     """With no `jobs`, all the caller's."""
 
     jobs: tuple[_Id, ...] = ()
+    queues: _Queues = ()
 
 
 class Drain(Message, frozen=True):

@@ -1,12 +1,14 @@
 """The site's queue.toml."""
 
 import re
-import tomllib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from gpurail.base.errors import InputError, suggest
+from gpurail.base.text import printable
+from gpurail.base.toml_text import parse_toml
 from gpurail.base.units import parse_quantity
 from gpurail.broker.model import Rules, Team
 
@@ -58,10 +60,7 @@ admins = []
 def parse(text: str, path: str) -> Rules:
     if not text.strip():  # as while an editor saves it
         raise InputError(f"{path} is empty. For a queue without teams, write: version = 1.")
-    try:
-        table = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    table = parse_toml(text, path)
 
     def refusal(section: str, key: str, why: str) -> InputError:
         return InputError(f"{path}, line {_line(text, section, key)}: {why}")
@@ -99,6 +98,27 @@ def parse(text: str, path: str) -> Rules:
             raise refusal(name, "limit", "limit is below the team's quota.")
         values["teams"][name] = team
     return Rules(**values)
+
+
+def doubts(rules: Rules, gpus: int) -> Iterator[str]:
+    """What is allowed, since users and GPUs may yet come, but is more likely a slip."""
+    import grp
+    import pwd
+
+    teams = rules.teams.values()
+    users = [*rules.admins, *(user for team in teams for user in team.users)]
+    groups = [group for team in teams for group in team.groups]
+    for kind, names, look_up in (("user", users, pwd.getpwnam), ("group", groups, grp.getgrnam)):
+        for name in dict.fromkeys(names):
+            try:
+                look_up(name)
+            except (KeyError, ValueError):
+                yield f"this machine has no {kind} '{printable(name[:80])}'. Check its spelling."
+    for name, team in rules.teams.items():
+        if not (team.users or team.groups):
+            yield f"nobody is in team {name}. Give it users or groups."
+    if (quotas := sum(team.quota for team in teams)) > gpus:
+        yield f"the quotas add up to {quotas:g} GPUs, of {gpus}, so they cannot all be kept."
 
 
 def _line(text: str, section: str, key: str) -> int:

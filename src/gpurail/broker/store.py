@@ -100,6 +100,10 @@ class Store:
         query = "SELECT id FROM jobs WHERE uid = ? AND folder = ? ORDER BY id"
         return [job for (job,) in self._database.execute(query, (uid, folder))]
 
+    def last_folder(self, uid: int) -> str:
+        query = "SELECT folder FROM jobs WHERE uid = ? AND folder != '' ORDER BY id DESC LIMIT 1"
+        return next((str(name) for (name,) in self._database.execute(query, (uid,))), "")
+
     def save(self, rows: Iterable[Row], hours: Mapping[tuple[str, int], list[float]]) -> None:
         """All or nothing, and on disk when it returns."""
         values = ((r.id, r.uid, r.folder, r.end, msgspec.json.encode(r)) for r in rows)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 from gpurail.base.units import format_size
+from gpurail.broker import pool
 from gpurail.broker.hours import borrowed, gpus_by_team
 from gpurail.broker.messages import QueuedJob
 from gpurail.broker.model import AHEAD, WHOLE, Shape, Team, Wait
@@ -61,9 +62,7 @@ class Listing:
             is_by_memory = request.gpus is None and is_fraction(request, row.terms.ranks)
             size = request.gpu_memory if is_by_memory else None
             size = format_size(size) if isinstance(size, int) else size
-            self._asks[key] = str(
-                size or request.gpus or ("named" if request.gpu_ids else row.terms.ranks)
-            )
+            self._asks[key] = str(size or request.gpus or pool.counts(row.terms)[0])
         return self._asks[key]
 
     def _wait(self, row: Row) -> Wait:

@@ -19,7 +19,9 @@ from gpurail.schedulers.profiles import Profile
 from gpurail.topology.writers import dra
 
 _NO_PAIRS = "A claim for pairs stays Pending."
-_CHART = "Install gpurail's chart: helm install gpurail charts/gpurail --set image=IMAGE"
+_CHART = (
+    "Install gpurail's chart: helm install gpurail charts/gpurail -n kube-system --set image=IMAGE"
+)
 _UPGRADES = {
     "gpu.nvidia.com": "Upgrade NVIDIA's DRA driver to 25.12 or later.",
     "gpu.amd.com": "Upgrade AMD's DRA driver to 1.0 or later.",
@@ -121,7 +123,8 @@ def _links(cluster: Cluster) -> Iterator[Finding]:
         if s["spec"]["driver"] == dra.DRIVER
     }
     if bare := [node for node in gpus if node not in served]:
-        fix = "Check that the agent's pod runs there, and read its log." if served else _CHART
+        is_installed = served or cluster.seen.has_class(dra.CLASS)
+        fix = "Check that the agent's pod runs there, and read its log." if is_installed else _CHART
         yield found(
             "error",
             f"No links are published for {some(bare)}.",

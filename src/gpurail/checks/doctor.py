@@ -48,6 +48,7 @@ CHECKS: dict[str, Check] = MACHINE_CHECKS | {
     "versions": packages.versions,
     "gpu-scheduling": windows.gpu_scheduling,
 }
+_NEED_A_GPU = {*MACHINE_CHECKS, "cuda-order", "peer-memory"} - {"gpus", "nic-down", "driver"}
 _ORDER = ("error", "warning", "info")
 
 
@@ -68,8 +69,9 @@ class Diagnosis(msgspec.Struct, frozen=True, kw_only=True):
 def diagnose(subject: Subject, script_paths: Sequence[str] = ()) -> Diagnosis:
     findings = [each for path in script_paths for each in scripts.check_file(path)]
     findings += examine(subject, CHECKS)
+    names = [name for name in CHECKS if subject.machine.gpus or name not in _NEED_A_GPU]
     return conclude(
-        subject.machine.name, findings, [*CHECKS, *(scripts.CHECKS if script_paths else ())]
+        subject.machine.name, findings, [*names, *(scripts.CHECKS if script_paths else ())]
     )
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a script would put two ranks on one GPU."""
+"""The ways in which a script would put two ranks on one GPU, or leave a GPU without one."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,9 @@ _LOCAL_RANK = re.compile(
 _FANS_OUT = re.compile(
     r"torchrun|torch\.distributed\.(?:run|launch)|dask[ -]cuda[ -]worker|accelerate launch"
 )
+_MAY_SPREAD = re.compile(
+    r"--ranks|dask|deepspeed|horovod|\bray\b|parallel|xargs|_VISIBLE_DEVICES|(?<![&>])&(?![&>])"
+)
 _BINDS = re.compile(
     r"gpus-per-task|gpu-bind|tres-bind|ntasks-per-gpu|gpu_per_rs|(?<!\S)-g ?1\b|mpibind"
 )
@@ -38,6 +41,7 @@ def check(lines: Sequence[Line]) -> Found:
     yield from _by_rank(lines, every)
     yield from _torchrun(lines)
     yield from _in_background(lines)
+    yield from _alone(lines, every)
 
 
 def _first_of(findings: Found) -> Found:
@@ -162,6 +166,22 @@ def _torchrun(lines: Sequence[Line]) -> Found:
             if gpus and int(count[1]) > gpus:
                 message = f"{count[0]} starts more ranks than the {gpus} GPUs that they can see."
                 yield _fault(line.number_of(count[0][:7]), message, "Write --nproc-per-node=gpu.")
+
+
+def _alone(lines: Sequence[Line], every: Sequence[Launch]) -> Found:
+    gpus = shape_of(directives(lines)).local_gpus or 0
+    body = [line.text for line in lines if not line.is_directive]
+    is_spread = any(each.launcher != "srun" or "tasks" in each.options for each in every) or any(
+        _FANS_OUT.search(text) or _MAY_SPREAD.search(text) for text in body
+    )
+    if gpus > 1 and body and not is_spread and not any(each.shape.ranks for each in every):
+        line = next(line for line in lines if line.is_directive and re.search("gpu|-G", line.text))
+        message = (
+            f"It asks for {gpus} GPUs on a node, and starts one process there. Unless the program "
+            "spreads its work by itself, it uses only the first."
+        )
+        fix = f"Ask for 1 GPU, or start a rank on each: gpurail run --ranks {gpus} -- PROGRAM"
+        yield line.number, found("info", message, "The other GPUs idle, and are billed.", fix)
 
 
 def _in_background(lines: Sequence[Line]) -> Found:

@@ -14,7 +14,7 @@ _DESCRIPTION = "Print the lines that let a shell complete gpurail's commands and
 _EXAMPLES = """\
   gpurail completion bash >> ~/.bashrc
   gpurail completion zsh >> ~/.zshrc
-  gpurail completion fish > ~/.config/fish/completions/gpurail.fish"""
+  gpurail completion fish >> ~/.config/fish/config.fish"""
 # Where gpurail offers nothing, each falls back on files.
 _SCRIPTS = {
     "bash": """\
@@ -27,7 +27,11 @@ _gpurail() { compadd -- ${(f)"$(gpurail completion -- "${(@)words[2,CURRENT]}")"
 compdef _gpurail gpurail
 """,
     "fish": """\
-complete -c gpurail -a '(gpurail completion -- (commandline -opc)[2..] (commandline -ct))'
+function _gpurail
+    set -l begun (commandline -ct)
+    gpurail completion -- (commandline -opc)[2..] "$begun" | string match -e ''
+end
+complete -c gpurail -f -n '_gpurail >/dev/null' -a '(_gpurail)'
 """,
 }
 
@@ -37,8 +41,10 @@ def main(arguments: Sequence[str]) -> int:
         *before, begun = arguments[1:] or [""]
         if begun == "=":  # bash makes that a word of its own
             before, begun = [*before, begun], ""
+        flag, sign, begun = begun.rpartition("=")  # which the others keep as one word
         with contextlib.suppress(GpurailError):
-            emit("".join(f"{each}\n" for each in _offers(before, begun) if each.startswith(begun)))
+            offers = _offers([*before, flag] if sign else before, begun)
+            emit("".join(f"{flag}{sign}{each}\n" for each in offers if each.startswith(begun)))
         return 0
     parser = Parser("completion", "SHELL", _DESCRIPTION, _EXAMPLES)
     parser.add_argument("shell", metavar="SHELL", choices=_SCRIPTS, help=", ".join(_SCRIPTS))
@@ -87,6 +93,10 @@ def _values(flag: argparse.Action) -> Iterable[str]:
         from gpurail.topology.catalog import CATALOG
 
         return CATALOG
+    if flag.dest == "by":
+        from gpurail.reporting.groups import KEYS
+
+        return KEYS
     if flag.dest == "on":
         from gpurail.schedulers import profiles
 

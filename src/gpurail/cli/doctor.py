@@ -54,11 +54,11 @@ def main(arguments: Sequence[str]) -> int:
     if flags.format == "json":
         emit_json(diagnosis, flags.output)
     else:
-        show(_page(diagnosis), flags.output)
+        show(_page(diagnosis, flags.scripts), flags.output)
     return int(diagnosis.has_errors)
 
 
-def _page(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+def _page(diagnosis: Diagnosis, scripts: Sequence[str]) -> Iterator[RenderableType]:
     ran = [finding for finding in diagnosis.findings if finding.ran]
     for finding in ran:
         grid = _grid()
@@ -82,7 +82,8 @@ def _page(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     errors, warnings = (sum(each.severity == kind for each in ran) for kind in ("error", "warning"))
     not_run = len({name for names in skipped.values() for name in names})
     yield text(
-        f"{diagnosis.machine}: {plural(errors, 'error')}, {plural(warnings, 'warning')}; "
+        f"{', '.join([diagnosis.machine, *scripts])}: "
+        f"{plural(errors, 'error')}, {plural(warnings, 'warning')}; "
         f"{plural(len(diagnosis.passed), 'check')} found nothing, {not_run} did not run.",
         "bold",
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -23,6 +24,11 @@ from gpurail.reporting.study import Depth, Study
 from gpurail.schedulers.history import Query
 
 _FORMATS = ("table", "json", "csv", "parquet", "html")
+_NOT_OFFERED = {
+    **dict.fromkeys((".pdf", ".png", ".svg", ".docx"), ".html, which a browser can print"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".tsv"), ".csv"),
+}
+_NO_JOBS = "No jobs yet. Start one with: gpurail run -- COMMAND"
 _EXAMPLES = """\
   gpurail report
   gpurail report --job last
@@ -34,7 +40,10 @@ _EXAMPLES = """\
 def main(arguments: Sequence[str]) -> int:
     flags = _parser().read(arguments)
     settings = load_settings(gpus_per_node=flags.gpus_per_node)
-    query = make_query(flags.job, flags.since, flags.until, flags.user, flags.account)
+    _refuse_slips(flags)
+    query = make_query(
+        next(iter(flags.job), None), flags.since, flags.until, flags.user, flags.account
+    )
     check_key(flags.by)
     ending = os.path.splitext(flags.output or "")[1][1:].lower()
     form = flags.format or {"htm": "html"}.get(ending, ending)
@@ -55,8 +64,19 @@ def main(arguments: Sequence[str]) -> int:
     elif form == "parquet":
         emit_bytes([to_parquet(report)], flags.output)
     else:
-        _table(report, flags.output, is_named=flags.job is not None)
+        _table(report, flags.output, query)
     return 0
+
+
+def _refuse_slips(flags: argparse.Namespace) -> None:
+    if len(flags.job) > 1:
+        raise InputError("--job takes one job. Ask for each by itself.")
+    for name in flags.files:
+        if re.fullmatch(r"last|[0-9_]+|\w+:[\w.-]*:\S+", name) and not os.path.exists(name):
+            raise InputError(f"there is no file {name}. For a job, write: --job {name}")
+    ending = os.path.splitext(flags.output or "")[1].lower()
+    if ending in _NOT_OFFERED and not flags.format:
+        raise InputError(f"a report cannot be {ending}. End the name with {_NOT_OFFERED[ending]}.")
 
 
 def _page(flags: argparse.Namespace, settings: Settings, query: Query) -> int:
@@ -72,8 +92,8 @@ def _page(flags: argparse.Namespace, settings: Settings, query: Query) -> int:
     return 0
 
 
-def _table(report: Report, path: str | None, *, is_named: bool) -> None:
-    if is_named and len(report.jobs) == 1:
+def _table(report: Report, path: str | None, query: Query) -> None:
+    if query.job is not None and len(report.jobs) == 1:
         from gpurail.cli import report_view, tables
 
         tables.show(report_view.page(report.jobs[0]), path)
@@ -81,8 +101,11 @@ def _table(report: Report, path: str | None, *, is_named: bool) -> None:
     lines = (report_lists.grouped if report.by else report_lists.listing)(
         report, terminal_width(path)
     )
+    if not (report.by or report.jobs):
+        lines = iter([_NO_JOBS if query == Query() else "No jobs fit that."])
     if report.teams:
-        lines = chain(lines, ("", "This machine's queue:"), teams.lines(report.teams, None))
+        heading = "This machine's queue, with the jobs that are only in their users' ledgers:"
+        lines = chain(lines, ("", heading), teams.lines(report.teams, None))
     emit_all(iter(lambda: "".join(f"{line}\n" for line in islice(lines, 1000)), ""), path)
 
 
@@ -103,9 +126,9 @@ def _parser() -> Parser:
         help="ledgers, records, or the output of sacct, PBS, LSF or dcgmi stats (default: your "
         "ledger, the site's, and the scheduler)",
     )
-    add("--job", metavar="ID|last", help="show one job, by node, GPU and step, with advice")
+    add("--job", metavar="ID|last", action="append", default=[], help="show one job in full")
     add("--since", metavar="TIME", help="such as 2026-03-01 or 7d (a scheduler's default: 30d)")
-    add("--until", metavar="TIME", help="count only the hours before this")
+    add("--until", metavar="TIME", help="only the hours before this; a date is its 00:00")
     add("--user", metavar="NAME,...|all", action="append", default=[], help="default: yourself")
     add("--account", metavar="NAME,...", action="append", default=[], help="only these teams")
     add("--by", metavar="KEY", help=f"total by {', '.join(KEYS)}")

@@ -21,9 +21,6 @@ _RECENT_S = 180 * 86400
 
 
 def listing(report: Report, width: int | None) -> Iterator[str]:
-    if not report.jobs:
-        yield "No jobs yet. Start one with: gpurail run -- COMMAND"
-        return
     shown = [j for j in report.jobs if j.gpu_count or j.mig_hours or j.shard_hours]
     is_recent = all(job.start is None or time.time() - job.start < _RECENT_S for job in shown)
     columns: dict[str, Callable[[Job], str]] = {"Job": lambda job: job.id}
@@ -32,7 +29,7 @@ def listing(report: Report, width: int | None) -> Iterator[str]:
     columns |= {
         "Started": lambda job: moment(job.start, "%m-%d %H:%M" if is_recent else "%Y-%m-%d"),
         ">Time": lambda job: format_duration(job.elapsed_s),
-        ">GPUs": lambda job: str(job.gpu_count),
+        ">GPUs": lambda job: f"{job.gpu_count * job.share:g}",
         ">Use": lambda job: format_percent(job.utilization),
         "State": lambda job: "rehearsal" if job.rehearsal else state_of(job),
         "Command": lambda job: shlex.join(job.command) or job.name or "",

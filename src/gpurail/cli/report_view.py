@@ -7,11 +7,11 @@ from typing import TypeVar
 from rich.console import RenderableType
 from rich.table import Table
 
-from gpurail.base.text import plural
 from gpurail.base.units import (
     NOT_MEASURED,
     format_duration,
     format_energy,
+    format_gpus,
     format_hours,
     format_percent,
     format_size,
@@ -45,11 +45,12 @@ def page(job: Job) -> Iterator[RenderableType]:
     facts.add_column(no_wrap=True)
     facts.add_column(overflow="fold")
     for name, value in {
-        "Command" if job.command else "Name": shlex.join(job.command) or job.name or "unknown",
+        "Name": job.name or ("" if job.command else "unknown"),
+        "Command": shlex.join(job.command),
         "Started": f"{moment(job.start, '%Y-%m-%d %H:%M:%S')} by {job.user}"
         + (f", for {job.account}" if job.account else ""),
-        "Held": f"{plural(job.gpu_count, 'GPU')} for {format_duration(job.elapsed_s)}{attempts}: "
-        f"{format_hours(job.gpu_hours)} GPU hours",
+        "Held": f"{format_gpus(job.gpu_count, job.share)} for {format_duration(job.elapsed_s)}"
+        f"{attempts}: {format_hours(job.gpu_hours)} GPU hours",
         "GPU use": describe_gpus(job),
         "Host": describe_host(job) if job.ranks else "",
         "Source": _SOURCES.get(job.source or "", ""),

@@ -6,20 +6,12 @@ from collections.abc import Sequence
 
 from gpurail.base.config import load_settings
 from gpurail.base.errors import InputError
-from gpurail.base.text import read_text
 from gpurail.cli.options import Parser, users_environment
 from gpurail.cli.output import emit, emit_bytes, say
 from gpurail.placement.request import Request
 from gpurail.schedulers import engine
 from gpurail.schedulers.profiles import ENGINES
-from gpurail.schedulers.spec import (
-    JobSpec,
-    job_ids,
-    parse_limit,
-    parse_variables,
-    sweep,
-    with_defaults,
-)
+from gpurail.schedulers.spec import JobSpec, job_ids, parse_limit, parse_variables, with_defaults
 
 _DESCRIPTION = """\
 Queue a command, here or on a cluster, and print its id. It later runs bound and
@@ -38,8 +30,11 @@ def main(arguments: Sequence[str]) -> int:
     command = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
     if bool(command) == bool(flags.file):
         raise InputError("give a command after --, or else a file of them with --file.")
-    if not (commands := sweep(read_text(flags.file, 16 << 20)) if flags.file else [command]):
-        raise InputError(f"{flags.file} has no command. Write one on each line.")
+    commands = [command]
+    if flags.file:
+        from gpurail.schedulers import sweep
+
+        commands = sweep.read(flags.file)
     as_given = ("ranks", "name", "account", "priority", "retries", "preemptible", "elastic")
     settings = load_settings(machine=flags.machine, sysfs=flags.sysfs, visible=flags.visible)
     environ = users_environment()
@@ -62,7 +57,7 @@ def main(arguments: Sequence[str]) -> int:
     else:
         emit("".join(f"{job}\n" for job in chosen.submit(spec, say)))
     if not (flags.on or settings.on or settings.quiet):
-        say(engine.detected(profile))
+        say(engine.detected(profile, settings))
     return 0
 
 

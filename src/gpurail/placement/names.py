@@ -28,19 +28,19 @@ def matching(name: str, machine: Machine, vendor: str | None = None) -> list[Gpu
     return [d for d in devices if len(ids) == 1 and {d.id, d.parent} & ids]
 
 
-def resolve(names: Sequence[str], machine: Machine) -> list[Gpu]:
-    """`--gpu-ids`, in the order given."""
+def resolve(names: Sequence[str], machine: Machine, flag: str = "--gpu-ids") -> list[Gpu]:
+    """In the order given."""
     found: list[Gpu] = []
     for name in names:
         devices = matching(name, machine)
         if len({device.vendor for device in devices}) > 1:
-            raise InputError(f"--gpu-ids {name} fits GPUs of two vendors. Give a PCI address.")
+            raise InputError(f"{flag} {name} fits GPUs of two vendors. Give a PCI address.")
         if not devices:
             raise InputError(
-                f"--gpu-ids: '{name}' is not the index, UUID or PCI address of one GPU on "
+                f"{flag}: '{name}' is not the index, UUID or PCI address of one GPU on "
                 f"{machine.name}. `gpurail topo` lists them."
             )
         if any(device in found for device in devices):
-            raise InputError(f"--gpu-ids names {devices[0].label} twice. Name each GPU once.")
+            raise InputError(f"{flag} names {devices[0].label} twice. Name each GPU once.")
         found += devices
     return found

@@ -137,8 +137,8 @@ def _count(value: float | str | None) -> tuple[int, int] | None:
         if 1 <= least <= most <= MAX_COUNT:
             return least, most
     raise InputError(
-        f"--gpus must be a count from 1 to {MAX_COUNT}, a range such as 2-4, or all, "
-        f"not '{value}'. To name a GPU, use --gpu-ids."
+        f"--gpus must be a count from 1 to {MAX_COUNT}, a fraction under 1, a range such as 2-4, "
+        f"or all, not '{value}'. To name a GPU, use --gpu-ids."
     )
 
 

@@ -6,7 +6,7 @@ import pathlib
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpurail.base.config import Settings
@@ -42,6 +42,7 @@ class Agent:
         self._wake = threading.Event()
         self._pairs: list[Pair] = []
         self._files: dict[str, bytes] = {}
+        self._problems: Sequence[str] = ()
         self._is_registered = False
         self._is_doubtful, self._trouble = True, ""
 
@@ -94,6 +95,10 @@ class Agent:
                 {each.nic.name for each in self._pairs if not each.is_up} - was_down
             ):
                 self._log(f"{name} is down, so its links are left out")
+            for problem in machine.problems:
+                if problem not in self._problems:
+                    self._log(problem)
+            self._problems = machine.problems
             built = links.as_built(machine, self._hardware.was_up)
             complexes = to_json(dra.complexes(built, self._node), indent=2)
             self._files = {f"{self._plugin.folder}/complexes.json": complexes}

@@ -11,9 +11,10 @@ try:
     import grpc
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 except ImportError:
-    raise GpurailError(
-        "a node agent needs more packages. In a clone of gpurail: pip install '.[kubernetes,nomad]'"
-    ) from None
+    from gpurail.base.extras import command_for
+
+    _MEND = command_for("kubernetes,nomad")
+    raise GpurailError(f"a node agent needs more packages. Run: {_MEND}") from None
 
 Fields = dict[str, Any]
 Method = Callable[[Any, Any], Fields | Iterator[Fields]]

@@ -12,7 +12,7 @@ from gpurail.base.progress import Progress
 from gpurail.reporting.groups import Sums
 from gpurail.reporting.model import Report
 from gpurail.reporting.study import Depth, Study
-from gpurail.reporting.teams import teams
+from gpurail.reporting.teams import survey
 from gpurail.schedulers.history import Query
 from gpurail.usage import ledger
 
@@ -45,7 +45,7 @@ def build_report(
         by=by,
         groups=sums.groups(by) if by else (),
         jobs=tuple(jobs),
-        teams=() if paths or query.job else teams(settings, query.since, query.until),
+        teams=() if paths or query.job else survey(settings, query.since, query.until).teams,
         skipped=study.skipped,
         notes=study.notes,
     )

@@ -47,7 +47,9 @@ def gpu_use(node: str, holds: Sequence[Hold], job: Span) -> GpuUse:
         utilization=min(1.0, work / measured) if measured else first.stated_utilization,
         memory_peak_bytes=max(known(hold.memory_peak_bytes for hold in holds), default=None),
         memory_bytes=first.memory_bytes,
-        energy_j=total(p.hold.energy_j and p.hold.energy_j * p.fraction for p in parts),
+        energy_j=total(
+            p.hold.energy_j and p.hold.energy_j * p.fraction * p.hold.share for p in parts
+        ),
         throttled_s=dict(throttled) if any(h.throttled_s is not None for h in holds) else None,
         power_limit=first.power_limit,
         sm_activity=mean((part.hold.sm_activity, length(part.spans)) for part in parts),

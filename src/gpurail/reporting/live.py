@@ -14,7 +14,7 @@ from gpurail.base.host import node_name, user_name
 from gpurail.broker.team_use import TeamUse
 from gpurail.devices.facts import GpuProcess, Reading, is_bystander
 from gpurail.launch import engines
-from gpurail.reporting.teams import teams
+from gpurail.reporting.teams import survey
 from gpurail.topology.load import read_topology
 from gpurail.topology.machine import Gpu
 from gpurail.usage.beacon import Tenancy, tenancies
@@ -88,6 +88,8 @@ class Lookout(contextlib.ExitStack):
         if now - self._looked > MAX_GAP_S:  # there may have been work in between
             self._watched_since.clear()
         self._looked, told = now, tenancies(self._scope)
+        queue = survey(self._settings, now - 86400, None)
+        drained = [f"{each} is drained, and gets no new job" for each in queue.drained]
         return Now(
             node=node_name() if machine.is_live else machine.name,
             time=now,
@@ -96,8 +98,8 @@ class Lookout(contextlib.ExitStack):
                 self._rail(g, [t for t in told if g.id in t.last_busy], now)
                 for g in machine.devices
             ),
-            problems=tuple(machine.problems),
-            teams=teams(self._settings, now - 86400, None),
+            problems=(*machine.problems, *drained),
+            teams=queue.teams,
         )
 
     def settled_look(self) -> Now:

@@ -79,6 +79,7 @@ def merge(records: Sequence[Record], now: float, window: Span = EVER) -> Job:
         elapsed_s=length(spans),
         attempts=len(attempts),
         gpu_count=max(len({(r.node, h.gpu) for r in each for h in r.holds}) for each in attempts),
+        share=max((hold.share for record in records for hold in record.holds), default=1.0),
         runs=_runs(records, gpus, window),
         timeline_start=start,
         gpu_hours=sum(gpu.held_s for gpu in gpus) / _HOUR_S,

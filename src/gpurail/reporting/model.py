@@ -130,6 +130,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     elapsed_s: float
     attempts: int
     gpu_count: int
+    share: float = 1.0  # of each GPU
     gpu_hours: float
     busy_hours: float = 0.0
     idle_hours: float = 0.0

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 
 from gpurail.base.errors import InputError
-from gpurail.base.text import plural
 from gpurail.base.units import (
     NOT_MEASURED,
     format_duration,
     format_energy,
+    format_gpus,
     format_percent,
     format_size,
 )
@@ -33,7 +33,8 @@ def closing_lines(record: Record, folder: str, *, saved: bool) -> Iterator[str]:
         status = job.status or status
     ending = f"failed with status {status} after" if status else "ran for"
     title = f"rehearsal {record.job} on {job.machine}" if job.rehearsal else f"job {record.job}"
-    yield f"{title} {ending} {format_duration(job.elapsed_s)}, with {plural(len(job.gpus), 'GPU')}"
+    gpus = format_gpus(len(job.gpus), job.share)
+    yield f"{title} {ending} {format_duration(job.elapsed_s)}, with {gpus}"
     ended = sum(len(each.ranks) for each in records if each.finished)
     if ended < record.world_size:
         yield f"  these figures are from when {ended} of {record.world_size} ranks had ended"
@@ -52,7 +53,7 @@ def describe_gpus(job: Job) -> str:
         shares = ", ".join(
             f"{format_percent(part / job.gpu_hours)} {name}"
             for name, part in hours.items()
-            if name != "unmeasured" or part >= 0.005 * job.gpu_hours
+            if name != "unmeasured" or part >= 0.01 * job.gpu_hours
         )
         parts.append(f"{format_percent(job.utilization)} utilization ({shares})")
     if peaks := known(gpu.memory_peak_bytes for gpu in job.gpus):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpurail.base.config import Settings
 from gpurail.base.errors import GpurailError, InputError
+from gpurail.base.host import user_name
 from gpurail.base.text import plural, printable
 from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers import engine, profiles, tickets
@@ -84,14 +85,13 @@ class Directory:
 
     def _resolve(self, text: str) -> tuple[Site | None, str]:
         """`ENGINE:CLUSTER:ID`, of which users may leave out the cluster, or all but the id."""
-        *start, native = str(text).strip().split(":", 2)
+        text = self._last() if text == "last" else str(text).strip()
+        *start, native = text.split(":", 2)
         if (start and start[0] not in ENGINES) or not native:
-            raise InputError(
-                f"'{printable(str(text)[:80])}' is no job's id. `gpurail jobs` lists them."
-            )
+            raise InputError(f"'{printable(text[:80])}' is no job's id. `gpurail jobs` lists them.")
         name = start[0] if start else self._usual.engine if self._is_named else None
         if name == "local":
-            return _LOCAL, native
+            return _LOCAL, text if start else native
         held = {
             each.site: each.id.split(":", 2)[2]
             for each in self._tickets
@@ -114,6 +114,12 @@ class Directory:
             native += f".{start[1]}"
         is_told = start[1:] and name != "pbs"
         return Site(name, start[1] if is_told else here.cluster, here.place), native
+
+    def _last(self) -> str:
+        own = (job for job in self.jobs() if job.user == user_name())
+        if not (last := max(reversed(list(own)), key=lambda job: job.submit or 0, default=None)):
+            raise InputError("you have no job yet. Queue one with: gpurail submit -- COMMAND")
+        return last.id
 
     def _engine(self, site: Site | None) -> Engine:
         if site not in self._engines:

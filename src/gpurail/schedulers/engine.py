@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from gpurail.base.config import Settings
+from gpurail.base.config import Settings, has_shared_queue
 from gpurail.base.errors import OWN_FAILURE
 from gpurail.broker.messages import QueuedJob
 from gpurail.schedulers import profiles
@@ -38,14 +38,13 @@ def choose(name: str | None, settings: Settings) -> Profile:
     return profiles.load(name or settings.on or profiles.detect(settings))
 
 
-def detected(profile: Profile) -> str:
-    name = profile.engine
-    what = (
-        "this machine's own queue"
-        if name == "local"
-        else f"{profiles.TITLES[name]}, which this machine has"
-    )
-    return f"using {what} (--on {name})"
+def detected(profile: Profile, settings: Settings) -> str:
+    if (name := profile.engine) != "local":
+        return f"using {profiles.TITLES[name]}, which this machine has (--on {name})"
+    if settings.machines:
+        return "using a rehearsal's queue. Give the same --machine to jobs, logs, wait and cancel"
+    whose = "the shared" if has_shared_queue(settings) else "your own"
+    return f"using {whose} queue on this machine (--on local)"
 
 
 def connect(profile: Profile, settings: Settings) -> Engine:

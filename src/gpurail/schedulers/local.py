@@ -16,7 +16,6 @@ from gpurail.broker import job_files
 from gpurail.broker import messages as m
 from gpurail.broker.client import AbsentError, Client
 from gpurail.broker.job_files import Submission
-from gpurail.broker.team_use import TeamUse
 from gpurail.launch.command import locate
 from gpurail.placement.request import is_fraction
 from gpurail.schedulers.engine import Say
@@ -54,7 +53,9 @@ class Local:
         )
         folder = job_files.save(self._client.address.folder, submission)
         try:
-            ids = self._client.ask(m.Submit(terms, folder, len(spec.commands))).ids
+            ids = self._client.ask(
+                m.Submit(terms, folder, len(spec.commands), _queues(spec.after))
+            ).ids
         except GpurailError as error:
             if not isinstance(error, AbsentError):  # a broker that vanished may have stored it
                 job_files.discard(folder)
@@ -66,7 +67,9 @@ class Local:
         return ids
 
     def jobs(self, ids: Sequence[str] = ()) -> Sequence[m.QueuedJob]:
-        return self._client.ask(m.List(_numbers(ids))).jobs if ids or self._has_queue() else ()
+        if not ids and not self._has_queue():
+            return ()
+        return self._client.ask(m.List(_numbers(ids), _queues(ids))).jobs
 
     def logs(self, job: str, say: Say, *, follow: bool) -> Iterator[bytes]:
         (found,), place, asked = self.jobs([job]), 0, time.monotonic()
@@ -90,14 +93,14 @@ class Local:
         if not ids and not self._has_queue():
             return ()
         numbers = _numbers(ids)
-        ended = self._client.ask(m.Await(numbers), may_take_long=True).jobs
+        ended = self._client.ask(m.Await(numbers, _queues(ids)), may_take_long=True).jobs
         by_number = {_numbers([job.id])[0]: job for job in ended}
         return [by_number[n] for n in dict.fromkeys(numbers) if n in by_number] or ended
 
     def cancel(self, ids: Sequence[str], say: Say) -> Sequence[str]:
         if not ids and not self._has_queue():
             return ()
-        reply = self._client.ask(m.Cancel(_numbers(ids)))
+        reply = self._client.ask(m.Cancel(_numbers(ids), _queues(ids)))
         for note in reply.notes:
             say(note)
         return reply.ids
@@ -124,11 +127,12 @@ class Local:
             raise InputError(f"a user may have {m.MAX_JOBS:,} jobs in the queue. Split the file.")
         first = spec.commands[0]
         locate(first, environ)
+        names = set(map(spec.name_of, spec.commands))
         return m.Terms(
             request=spec.request,
             ranks=spec.ranks or 1,
             visibility=m.visibility_of(environ),
-            name=storable(spec.name_of(first))[:200],
+            name=storable(names.pop())[:200] if len(names) == 1 else "sweep",
             account=spec.account and storable(spec.account)[:200],
             priority=spec.priority,
             limit_s=spec.limit_s,
@@ -139,16 +143,21 @@ class Local:
         )
 
 
-def teams(settings: Settings, since: float | None, until: float | None) -> Sequence[TeamUse]:
+def survey(settings: Settings, since: float | None, until: float | None) -> m.Reply:
     """Of the shared queue, if it answers."""
     client = Client(settings)
     if not (probe := client.address.reach()):
-        return ()
+        return m.Reply()
     probe.close()
     try:
-        return client.ask(m.Survey(since, until)).teams
+        return client.ask(m.Survey(since, until))
     except GpurailError:
-        return ()
+        return m.Reply()
+
+
+def _queues(ids: Sequence[str]) -> tuple[str, ...]:
+    parts = (each.strip().split(":") for each in ids)
+    return tuple({storable(each[1])[:200] for each in parts if len(each) == 3 and each[1]})
 
 
 def _numbers(ids: Sequence[str]) -> tuple[int, ...]:

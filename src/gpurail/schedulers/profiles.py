@@ -1,7 +1,7 @@
 """Named profiles: an engine, with a site's defaults and its own names for things."""
 
 import os
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -21,6 +21,14 @@ TITLES = dict(
 
 _SHIPPED = os.path.join(os.path.dirname(__file__), "polaris.toml")
 _Count = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+_FORMS: dict[object, str] = {
+    str: 'text in quotes, with any unit, such as "4h" or "16G"',
+    int: "a number",
+    Annotated: "a whole number, from 1",
+    bool: "true or false",
+    tuple: 'a list, such as ["one", "two"]',
+    dict: 'a table, such as { NAME = "text" }',
+}
 
 
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -84,7 +92,7 @@ def load(name: str) -> Profile:
         values |= _checked(_tables(path).get(name, {}), f"{path}: [profiles.{name}]", may_be_newer)
     if not values and name not in (known := names()):
         raise InputError(
-            f"--on: there is no engine or profile '{printable(name[:80])}'. {suggest(name, known)}"
+            f"there is no engine or profile '{printable(name[:80])}'. {suggest(name, known)}"
         )
     if "engine" not in values:
         raise InputError(f'[profiles.{name}] names no engine. Add a line such as engine = "slurm".')
@@ -113,11 +121,19 @@ def _checked(table: dict[str, Any], where: str, may_be_newer: bool) -> dict[str,
             raise InputError(f"{where} has the unknown key '{key}'. {suggest(key, keys)}")
         try:
             msgspec.convert({"engine": "local", key: value}, Profile)
-        except msgspec.ValidationError as error:
-            why = str(error).partition(" - at")[0].replace("`", "").lower()
-            mend = suggest(str(value), ENGINES) if key == "engine" else "See docs/engines.md."
-            raise InputError(f"{where} {key} cannot be {value!r}: {why}. {mend}") from None
+        except msgspec.ValidationError:
+            shown = repr(value) if isinstance(value, str) else str(value)
+            raise InputError(f"{where} {key} cannot be {shown}. {_mend(key, value)}") from None
     return table
+
+
+def _mend(key: str, value: object) -> str:
+    hint = Profile.__annotations__[key]
+    origin: object = get_origin(hint)
+    kinds = (hint,) if origin in (None, Literal, tuple, dict) else get_args(hint)
+    if choices := next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ()):
+        return suggest(str(value), choices)
+    return f"Write {_FORMS[get_origin(kinds[0]) or kinds[0]]}. See docs/engines.md."
 
 
 def detect(settings: Settings) -> EngineName:

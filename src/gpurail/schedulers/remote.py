@@ -93,8 +93,8 @@ class Remote:
         (found,), ticket, cursor = self.jobs([job]), self._tracker.ticket_of(job), Cursor()
         if self._is_batch and not (ticket and (found.log or found.state == "unknown")):
             raise GpurailError(
-                f"job {found.id} was not sent by `gpurail submit`, so its output is where its own "
-                "script puts it."
+                f"job {found.id} is none that you sent with `gpurail submit`, so its output is "
+                "where its own script puts it."
             )
         if found.state in ("queued", "unknown"):
             say(f"job {found.id} is {found.state}: {found.reason}")

@@ -145,6 +145,9 @@ def parse_limit(text: str | float | None) -> float | None:
     if isinstance(text, str) and re.fullmatch(r"[0-9.]{1,9}", number := text.strip()):
         # Slurm and LSF would read it as minutes, and PBS as seconds.
         raise InputError(f"--time {number} needs a unit. Write it like {number}m or {number}h.")
+    if isinstance(text, str) and re.fullmatch(r"[0-9]{1,9}:[0-9]{2}", clock := text.strip()):
+        # Slurm and PBS would read it as minutes and seconds, and LSF as hours and minutes.
+        raise InputError(f"--time {clock} is ambiguous. Write it like {clock}:00 or 0:{clock}.")
     try:
         seconds = parse_quantity(str(text), "time")
     except InputError:
@@ -152,9 +155,3 @@ def parse_limit(text: str | float | None) -> float | None:
     if not 0 < seconds <= 1e9:
         raise InputError(f"--time cannot be '{text}'. Write it like 90m, 2h or 1:30:00.")
     return seconds
-
-
-def sweep(text: str) -> list[list[str]]:
-    """One shell command on each line. Blank lines and comments are none, and `\\` joins two."""
-    lines = map(str.strip, text.replace("\\\n", "").split("\n"))
-    return [["/bin/sh", "-c", line] for line in lines if line and not line.startswith("#")]

@@ -1,6 +1,7 @@
 """What has become of jobs on one site: the engine's word, joined with their tickets."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -103,6 +104,8 @@ class Tracker:
         log = ticket.path("log") if self._is_batch else None
         job = replace(job, id=ticket.id, name=ticket.name, asks=ticket.asks, log=log)
         job = replace(job, submit=ticket.submit, account=job.account or ticket.account)
+        if re.fullmatch(r"0\.[0-9]+", ticket.asks):
+            job = replace(job, share=float(ticket.asks))
         if job.state == "failed" and ticket.is_cancelled:
             job = replace(job, state="cancelled", reason="it was cancelled")
         elif job.state == "failed" and job.reason == ending(job.status):

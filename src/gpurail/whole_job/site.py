@@ -19,7 +19,7 @@ from gpurail.base.service_log import log
 from gpurail.base.text import storable
 from gpurail.launch.engines import EngineJob, number
 from gpurail.launch.situation import Situation, survey
-from gpurail.schedulers.slurm import conf, lookup
+from gpurail.schedulers.slurm import conf, lookup, shards
 from gpurail.topology.machine import Gpu
 from gpurail.usage.record import REFRESH_S
 from gpurail.whole_job import spool
@@ -47,7 +47,9 @@ def main(site_ledger: str, folder: str) -> None:
     if not gpus:  # the record is kept all the same, for `site check`
         log(problem := next(iter(machine.problems), "the hook cannot tell which GPUs the job has"))
         record = replace(record, note=problem)
-    watch = Watch(record, machine, gpus, settings, log)
+    slurm_conf = environ.get("SLURM_CONF", "")
+    share = shards.share_of(engine.job.native, alias or "", slurm_conf) if len(gpus) == 1 else 1.0
+    watch = Watch(record, machine, gpus, settings, log, share=share)
     courier = _Courier(lambda: spool.deliver(folder, site_ledger, record.id))
     doubt_s = number(environ, "GPURAIL_HOOK_DOUBT_SECONDS") or _DOUBT_S
     due = time.monotonic() + doubt_s

@@ -63,10 +63,12 @@ class Watch:
         settings: Settings,
         warn: Warn,
         session: dcgm.Session | None = None,
+        share: float = 1.0,
     ) -> None:
         self._session = session
         sensors = {gpu.id: session.sensor(gpu.id) for gpu in gpus} if session else {}
-        meter = Meter(record, machine, settings.sysfs, warn, [gpu.id for gpu in gpus], sensors)
+        ids = [gpu.id for gpu in gpus]
+        meter = Meter(record, machine, settings.sysfs, warn, ids, sensors, share)
         self._recorder = Recorder(meter, settings.ledger, settings, warn)
         self._recorder.start()
 

@@ -85,6 +85,8 @@ def up(
         raise InputError("--port must be from 1 to 65535.")
     job = job.rpartition(":")[2] if isinstance(job, str) else job  # also as `submit` prints it
     name, near = checked_name(way.name or "default"), _tunnel(way, way.host or "")
+    if not way.host and (far := next(filter(None, _hosts(name)), None)):
+        warn(f"this is for a lab on this machine. To return to the other: gpurail lab up {far}")
     try:
         near.connect()
         own = sys.prefix if not way.host and find_spec("jupyterlab") else None
@@ -99,6 +101,9 @@ def up(
     if server.record:
         _check_is_wanted(server.record, site if env else None, job)
     else:
+        if ended := site.record:
+            within = f", with job {ended.job}" if ended.job else ""
+            warn(f"the JupyterLab on {ended.node} has ended{within}, so this starts a new one")
         _check_folders(near.login.name, site, env, directory)
         if isinstance(job, Allocation):
             seconds = _QUEUE_S if way.timeout == USUAL_TIMEOUT_S else way.timeout
@@ -162,8 +167,12 @@ def _tunnel(way: Way, host: str) -> Tunnel:
     return Tunnel(Memory(host=host, name=name, ssh_config=config, jump=way.jump), way.timeout)
 
 
+def _hosts(name: str) -> list[str]:
+    return [each.host for each in tunnel.remembered() if each.name == name]
+
+
 def _only_host(name: str) -> str:
-    hosts = [each.host for each in tunnel.remembered() if each.name == name]
+    hosts = _hosts(name)
     if len(hosts) > 1 and "" not in hosts:
         raise InputError(f"there are labs on several hosts. Name one: {', '.join(hosts)}.")
     return hosts[0] if len(hosts) == 1 else ""

@@ -24,6 +24,11 @@ elif command -v bjobs >/dev/null; then
     bjobs -noheader -o 'stat exec_host' {job} 2>&1
 fi
 true"""
+# Before 25.11, a step that is started from outside its job is not told this part of the job's id.
+_NAME_SLURM = """\
+SLURM_CLUSTER_NAME=$(scontrol show config | sed -n 's/^ClusterName *= *//p')
+export SLURM_CLUSTER_NAME
+"""
 # PBS keeps a job's node file, and its cgroup hook the job's GPUs, in this folder.
 _JOIN_PBS = """\
 [ ! -r /etc/pbs.conf ] || . /etc/pbs.conf
@@ -66,7 +71,7 @@ def look_up(login: Link, job: str) -> BatchJob:
         step += ["--mem=0", "--cpu-bind=none", "--mpi=none", "--job-name=gpurail-lab"]
         if conf:
             setup += f"export SLURM_CONF={shlex.quote(conf)}\n"
-        return BatchJob(node, setup, ("srun", *step))
+        return BatchJob(node, setup + _NAME_SLURM, ("srun", *step))
     if engine == "pbs" and "Job Id:" in text:
         attempt = qstat.read_text(text.split("\n"), 0).attempts[0]
         if attempt.state == "running" and attempt.nodes:

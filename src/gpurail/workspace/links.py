@@ -135,6 +135,10 @@ class Ssh(Link):
     def drop_forwards(self) -> None:
         for tunnel in last_lines(f"{self._path}.forward", 1):
             self._control("cancel", "-L", tunnel)
+        for pipe in glob.glob(f"{self.folder}/hop-*"):
+            with open(pipe, "r+b", buffering=0) as both_ends:
+                both_ends.write(b"\n")
+            os.unlink(pipe)
 
     def shell(self) -> Sequence[str]:
         return *self.client, "-T", "--", self.name, "bash -s"
@@ -158,19 +162,18 @@ class Hop(Link):
         self._ssh = _INNER_SSH.format(node=self._node, staying=" ".join(_STAYING))
 
     def forward(self, port: int, path: str) -> None:
-        # `cat` ends with the laptop's connection, and the rest with it.
+        # `head` ends with the laptop's connection or at `drop_forwards`, and the rest with it.
         script = (
             f"{self._ssh}relay() {{\n"
             "folder=$(mktemp -d /tmp/gpurail-XXXXXXXX) || exit\n"
             "trap 'rm -rf \"$folder\"' EXIT\n"
             f'hop -oExitOnForwardFailure=yes -L "$folder/socket:"{shlex.quote(path)} '
-            f'-- {self._node} "echo; echo relay=$folder/socket; exec cat"\n'
+            f'-- {self._node} "echo; echo relay=$folder/socket; exec head -n 1 >/dev/null"\n'
             "}\nrelay; exit\n"
         )
         # Its own input stays open for as long as ssh does, since ssh is also its writer.
-        os.mkfifo(pipe := f"{self.folder}/pipe-{os.urandom(3).hex()}")
+        os.mkfifo(pipe := f"{self.folder}/hop-{os.urandom(3).hex()}")
         with open(pipe, "r+b", buffering=0) as both_ends:
-            os.unlink(pipe)
             both_ends.write(script.encode())
             output = _detached(self._login.shell(), stdin=both_ends, stdout=subprocess.PIPE)
         said, deadline = b"", time.monotonic() + 4 * _BRIEF_S

@@ -55,9 +55,12 @@ def main(arguments: Sequence[str]) -> int:
 
 def _client(settings: Settings) -> Client:
     if not has_shared_queue(settings):
-        raise GpurailError(
-            "this machine has no shared queue. Set it up with: sudo gpurail site queue"
+        mend = (
+            "Start it with: sudo systemctl enable --now gpurail-queue"
+            if os.path.exists(settings.queue_config)
+            else "Set it up with: sudo gpurail site queue"
         )
+        raise GpurailError(f"this machine has no shared queue. {mend}")
     return Client(settings)
 
 

@@ -74,6 +74,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     filters: dict[str, Any] = {
+        "gpus": units.format_gpus,
         "hours": units.format_hours,
         "percent": units.format_percent,
         "size": units.format_size,

@@ -10,7 +10,7 @@ from gpurail.reporting.model import FORMAT, VERSION, Group, Job, Report
 
 _JOB_COLUMNS = (
     *("id", "name", "user", "account", "partition", "state", "status", "start", "end"),
-    *("elapsed_s", "attempts", "gpu_count", "gpu_hours", "busy_hours", "idle_hours"),
+    *("elapsed_s", "attempts", "gpu_count", "share", "gpu_hours", "busy_hours", "idle_hours"),
     *("unmeasured_hours", "utilization", "energy_j", "mig_hours", "shard_hours"),
     *("rehearsal", "runaway", "source"),
 )

@@ -96,6 +96,7 @@ class Kubernetes:
         for pod in self._pods(names[0] if is_one else None) if jobs else ():
             pods[pod["metadata"]["labels"][_JOB_NAME]].append(pod)
         news = self._news([job for job in jobs if not pods[job["metadata"]["name"]]])
+        news |= self._troubles([pod for job in jobs for pod in pods[job["metadata"]["name"]]])
         site, found = self.site(), []
         for job in jobs:
             name, labels = job["metadata"]["name"], job["metadata"].get("labels", {})
@@ -149,6 +150,24 @@ class Kubernetes:
             if any(job["spec"].get("suspend") for job in waiting):
                 news |= self._held_by_kueue()
         return news
+
+    def _troubles(self, pods: Sequence[Json]) -> dict[str, str]:
+        """By job. Only an event tells that a node cannot prepare a pod's devices or volumes."""
+        starting = {
+            pod["metadata"]["uid"]: pod["metadata"]["labels"][_JOB_NAME]
+            for pod in pods
+            if pod["spec"].get("nodeName") and pod.get("status", {}).get("phase") == "Pending"
+        }
+        with contextlib.suppress(SchedulerError):
+            which = "involvedObject.kind=Pod,type=Warning"
+            events = starting and self.client.items(self._path("v1", "events"), fieldSelector=which)
+            return {
+                starting[uid]: each["message"]
+                for each in events or ()
+                if (uid := each["involvedObject"].get("uid")) in starting
+                and each.get("reason") != "FailedScheduling"
+            }
+        return {}
 
     def _held_by_kueue(self) -> dict[str, str]:
         if not (group := self.client.get(f"/apis/{QUEUES['kueue']}")):

@@ -32,9 +32,10 @@ class Client:
             from lightkube import ConfigError, KubeConfig
             from lightkube.config import client_adapter
         except ImportError:
-            raise SchedulerError(
-                "Kubernetes needs more packages. In a clone of gpurail: pip install '.[kubernetes]'"
-            ) from None
+            from gpurail.base.extras import command_for
+
+            mend = command_for("kubernetes")
+            raise SchedulerError(f"Kubernetes needs more packages. Run `{mend}`") from None
         self._http_errors, self._config_errors = (
             httpx2,
             (ConfigError, OSError, subprocess.SubprocessError),

@@ -13,7 +13,7 @@ _INDEX = "batch.kubernetes.io/job-completion-index"
 
 
 def listed(job_id: str, job: Json, pods: Sequence[Json], news: str) -> QueuedJob:
-    """`news` is the word of its queue or its controller, for a Job without pods."""
+    """`news` is the word of its queue, its controller or its node, on why it has not started."""
     metadata, status = job["metadata"], job.get("status", {})
     state, reason, code = _state(job, pods, news)
     starts = [moment(pod.get("status", {}).get("startTime")) for pod in pods]
@@ -64,9 +64,8 @@ def _state(job: Json, pods: Sequence[Json], news: str) -> tuple[JobState, str, i
         return "running" if "Running" in phases else "queued", "it is being cancelled", None
     if "Unknown" in phases:
         return "unknown", "Kubernetes has lost touch with its node", None
-    waits = [
-        _why_pending(pod) for pod, phase in zip(pods, phases, strict=True) if phase == "Pending"
-    ]
+    pending = (pod for pod, phase in zip(pods, phases, strict=True) if phase == "Pending")
+    waits = [_why_pending(pod, news) for pod in pending]
     if "Running" in phases:
         return "running", waits[0] if waits else "", None
     if waits:
@@ -82,7 +81,7 @@ def _state(job: Json, pods: Sequence[Json], news: str) -> tuple[JobState, str, i
     )
 
 
-def _why_pending(pod: Json) -> str:
+def _why_pending(pod: Json, news: str) -> str:
     status = pod.get("status", {})
     for each in status.get("conditions", ()):
         if each["type"] == "PodScheduled" and each["status"] != "True" and each.get("message"):
@@ -93,8 +92,9 @@ def _why_pending(pod: Json) -> str:
             return f"Kubernetes says: {waiting.get('reason')}: {waiting.get('message', '')}".rstrip(
                 ": "
             )
-    node = pod["spec"].get("nodeName")
-    return f"it is starting on {node}" if node else "it has not been placed yet"
+    if not (node := pod["spec"].get("nodeName")):
+        return "it has not been placed yet"
+    return f"Kubernetes says, on {node}: {news[:400]}" if news else f"it is starting on {node}"
 
 
 def _failure(condition: Json, pods: Sequence[Json]) -> tuple[str, int | None]:

@@ -4,13 +4,15 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 
+from gpurail.base.text import as_typed, plural
 from gpurail.schedulers.history import USUAL_DAYS, Attempt, Gpus, History, Query, State
 from gpurail.schedulers.lsf import values
 from gpurail.schedulers.lsf.bjobs import CANCELLED
 
 SIGN = re.compile(r"(?m)^\s{0,20}Job <[0-9]+(\[[0-9]+\])?>, ")
 _WRAP = " " * 21  # before the rest of a line that was cut, even within a word
-_GPU_ROW = re.compile(r"(?m)^ {0,2}(\S*) +[0-9]+ +([0-9]+) +\S")
+_GPU_ROW = re.compile(r"(?m)^ *(?:(\S*[^\s0-9]\S*) +)?[0-9]+ +([0-9]+) +\S")
+ADVICE = "bacct -l -gpu"
 
 
 def command(query: Query) -> list[str]:
@@ -23,29 +25,33 @@ def command(query: Query) -> list[str]:
 
 
 def read(lines: Iterable[str]) -> History:
-    attempts = list(map(_attempt, _entries(lines)))
-    has_none = attempts and not any(each.gpus.whole for each in attempts)
-    return History(
-        attempts, (["LSF recorded no GPUs. Save it with: bacct -l -gpu"] if has_none else [])
-    )
+    found = list(map(_attempt, _entries(lines)))
+    attempts, notes = list(filter(None, found)), []
+    if damaged := len(found) - len(attempts):
+        notes.append(
+            f"{plural(damaged, 'job')} went uncounted, for lack of an end or of the indent of "
+            f"wrapped lines. Save it with: {ADVICE}"
+        )
+    if attempts and not any(each.gpus.whole for each in attempts):
+        notes.append(f"LSF recorded no GPUs. Save it with: {ADVICE}")
+    return History(attempts, notes)
 
 
 def _entries(lines: Iterable[str]) -> Iterator[str]:
-    entry: list[str] = []
-    for line in lines:
-        line = line.rstrip("\n")
+    entry, wrap = list[str](), _WRAP
+    for line in filter(None, (as_typed(each).expandtabs().rstrip() for each in lines)):
         if SIGN.match(line):
             yield from ["\n".join(entry)] if entry else ()
-            entry = [line]
-        elif entry and line.startswith(_WRAP):
-            entry[-1] += line[len(_WRAP) :]
+            entry, wrap = [line.lstrip()], line[: line.index("Job")] + _WRAP
+        elif entry and line.startswith(wrap):
+            entry[-1] += line[len(wrap) :]
         elif entry and len(entry) < 100_000:
             entry.append(line)
     yield from ["\n".join(entry)] if entry else ()
 
 
-def _attempt(entry: str) -> Attempt:
-    head = entry.partition("\n")[0].partition(", Command <")[0]
+def _attempt(entry: str) -> Attempt | None:
+    head = re.split(", ?Command ?<", entry.partition("\n")[0])[0]
 
     def field(name: str) -> str:
         # An editor may have trimmed a space at which a line was cut.
@@ -59,6 +65,8 @@ def _attempt(entry: str) -> Attempt:
         return (values.moment(found[-1][0]), found[-1][1]) if found else (None, "")
 
     (start, dispatch), (end, outcome) = event("dispatched|started"), event("completed")
+    if not (end and field("Queue")) or (start and not dispatch.endswith((";", "."))):
+        return None
     slots = re.findall(r"<([^<>]+)>", re.split(", ?(?:Allocated|Effective)", dispatch)[0])
     hosts = values.hosts(slots)
     state: State = {"DONE": "succeeded", "EXIT": "failed"}.get(field("Status"), "finished")  # type: ignore[assignment]

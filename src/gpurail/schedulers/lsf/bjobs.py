@@ -24,7 +24,10 @@ def records(text: str) -> list[dict[str, str]]:
     """Without those for ids that it does not know. Words of waiting may come first."""
     try:
         document = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))[0]
-        found = [{key: str(value) for key, value in each.items()} for each in document["RECORDS"]]
+        found = [
+            {key: "" if value is None else str(value) for key, value in each.items()}
+            for each in document["RECORDS"]
+        ]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"its JSON is cut short or damaged ({error})") from None
     return [each for each in found if each.get("JOBID") and "ERROR" not in each]

@@ -4,18 +4,12 @@ import re
 import zlib
 
 from gpurail.base.errors import InputError
-from gpurail.base.text import decode
+from gpurail.base.text import as_typed, decode
 from gpurail.topology.readers import limits
 
 _GZIP = b"\x1f\x8b"
-# Pasting often drops the escape character, or spells it out.
-_TERMINAL_CODES = re.compile(
-    r"\x1b\[[0-9;?]{0,20}[A-Za-z]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)"
-    r"|(?:\^\[|␛|\ufffd|\\e|\\033)?\[[0-9](?:;[0-9]{1,2})?m"
-)
 _FENCE = re.compile(r"^[ \t]{0,40}(?:```|~~~)[\w`~-]{0,20}[ \t]{0,40}$", re.MULTILINE)
 _QUOTE = re.compile(r"^> ?", re.MULTILINE)
-_ODD_CHARACTERS = {"\xa0": " ", "\u202f": " ", "\u2007": " ", "\u200b": "", "\ufeff": ""}
 
 
 def clean(data: bytes) -> str:
@@ -26,13 +20,9 @@ def clean(data: bytes) -> str:
     text = decode(data)
     lines = text.count("\n")
     limits.check_shape(0, max(lines, text.count("[") // 4))
-    for odd, plain in _ODD_CHARACTERS.items():
-        text = text.replace(odd, plain)
+    text = as_typed(text)
     if text.count("\n>") > lines / 2:
         text = _QUOTE.sub("", text)
-    # Looking first is ten times quicker than replacing nothing.
-    if "\x1b" in text or re.search(r"\[[0-9][;m]", text):
-        text = _TERMINAL_CODES.sub("", text)
     return _FENCE.sub("", text) if "```" in text or "~~~" in text else text
 
 
