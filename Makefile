@@ -10,7 +10,8 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-com
 # pip compiles nothing, so Python keeps the bytecode of just what gets imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format engines-python rapids-python test-engines test-gpu bench lock clean
+.PHONY: demo test lint format test-engines test-gpu bench lock clean
+.PHONY: engines-python rapids-python engine-tests rapids-tests
 
 demo: $(VENV)/.demo
 	@PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
@@ -33,11 +34,15 @@ engines-python: $(VENV)/.dev $(VENV)/.engines $(VENV)/.torch
 rapids-python:
 	$(MAKE) --no-print-directory VENV=$(RAPIDS) $(RAPIDS)/.rapids
 
-ENGINE_TESTS := -q -n $(WORKERS) --dist loadgroup -m engine --no-skips
 test-engines: engines-python rapids-python
 	tests/engines/install
-	$(BIN)/pytest $(ENGINE_TESTS) --ignore tests/engines/test_dask.py
-	$(RAPIDS)/bin/pytest $(ENGINE_TESTS) tests/engines/test_dask.py
+	$(MAKE) --no-print-directory --jobs=2 --output-sync engine-tests rapids-tests
+
+engine-tests:
+	$(BIN)/pytest -q -m engine --no-skips -n $(WORKERS) --dist loadgroup --ignore tests/engines/test_dask.py
+
+rapids-tests:
+	$(RAPIDS)/bin/pytest -q -m engine --no-skips tests/engines/test_dask.py
 
 test-gpu:
 	$(MAKE) --no-print-directory VENV=$(RAPIDS) $(RAPIDS)/.gpu
