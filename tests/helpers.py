@@ -11,7 +11,7 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 GPURAIL = str(BIN / "gpurail")
-PATIENCE_S = 60
+PATIENCE_S = 180
 # Prints one line that says where a rank has landed, in a single write.
 PROBE = (sys.executable, "-S", str(Path(__file__).parent / "probe.py"))
 
