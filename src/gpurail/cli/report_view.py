@@ -1,5 +1,6 @@
 """One job in full: by node, GPU, step and rank."""
 
+import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -45,7 +46,7 @@ def page(job: Job) -> Iterator[RenderableType]:
     facts.add_column(no_wrap=True)
     facts.add_column(overflow="fold")
     for name, value in {
-        "Name": job.name or ("" if job.command else "unknown"),
+        "Name": _name(job),
         "Command": shlex.join(job.command),
         "Started": f"{moment(job.start, '%Y-%m-%d %H:%M:%S')} by {job.user}"
         + (f", for {job.account}" if job.account else ""),
@@ -62,6 +63,13 @@ def page(job: Job) -> Iterator[RenderableType]:
         if parts := list(section(job)):
             yield ""
             yield from parts
+
+
+def _name(job: Job) -> str:
+    """Unless the command says it."""
+    if not job.command:
+        return job.name or "unknown"
+    return "" if job.name == os.path.basename(job.command[0]) else job.name or ""
 
 
 def _node_table(job: Job) -> Iterator[RenderableType]:
