@@ -44,7 +44,8 @@ def test_a_bad_file_is_named_with_its_mend(user_file, content, message):
 
 
 def test_a_file_pasted_from_a_page_reads(user_file):
-    user_file.write_text("version = '1'\nbind\xa0=\xa0\u201cnone\u201d\n", encoding="utf-8")
+    pasted = "```toml\nversion = '1'\nbind\xa0=\xa0\u201cnone\u201d\n```\n"
+    user_file.write_text(pasted, encoding="utf-8")
     assert load_settings().bind == "none"
 
 

@@ -180,6 +180,10 @@ def test_a_fraction_has_its_part_of_the_hours_and_the_energy():
     assert "0.25 of a GPU" in helpers.gpurail("report", "--job=7").stdout
 
 
+def test_a_fractions_advice_speaks_of_real_time():
+    assert advice(hold(0, busy=(0, 900), share=0.25)) == advice(hold(0, busy=(0, 900))) != ""
+
+
 @pytest.mark.parametrize(
     ("words", "mend"),
     [(["7"], "--job 7"), (["-o", "a.pdf"], ".html"), (["--job=1", "--job=2"], "one job")],

@@ -1,6 +1,7 @@
 """TOML, also as it comes out of a web page or a word processor."""
 
 import contextlib
+import re
 import tomllib
 from typing import Any
 
@@ -12,7 +13,8 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
     """Valid text is taken as it is, since a value may hold any character on purpose."""
     with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
         return tomllib.loads(text)
+    unfenced = re.sub(r"(?m)^```\w*$", "", as_typed(text))
     try:
-        return tomllib.loads(as_typed(text).translate(str.maketrans("\u201c\u201d", '""')))
+        return tomllib.loads(unfenced.translate(str.maketrans("\u201c\u201d", '""')))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f'{path} is not valid TOML: {error}. Write: key = "value"') from None

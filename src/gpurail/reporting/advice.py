@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from gpurail.base.text import plural
 from gpurail.base.units import format_duration, format_percent, format_size
 from gpurail.reporting.gpu_use import known, mean
@@ -24,6 +26,8 @@ _THROTTLES = {
 
 def advise(job: Job, span: Span) -> Iterator[str]:
     """The most costly first."""
+    if job.share < 1:
+        job = replace(job, gpus=tuple(_by_the_clock(gpu, job.share) for gpu in job.gpus))
     measured = [gpu for gpu in job.gpus if _is_well_measured(gpu)]
     used = [gpu for gpu in measured if gpu.busy_s]
     piles = list(_pile_ups(job))
@@ -33,12 +37,18 @@ def advise(job: Job, span: Span) -> Iterator[str]:
         yield from _pauses(job, used, span)
     if used and job.elapsed_s >= _STEADY_S:
         yield from _slow_pace(job, used)
-        yield from _spare_memory(used)
+        yield from _spare_memory(used) if job.share == 1 else ()
     yield from _throttling(job)
     for gpu in job.gpus:
         if gpu.lost_at:
             after = format_duration(max(0.0, gpu.lost_at - span[0]))
             yield f"{job.name_of(gpu)} vanished after {after}. Tell whoever looks after {gpu.node}."
+
+
+def _by_the_clock(gpu: GpuUse, share: float) -> GpuUse:
+    """A fraction's seconds are weighted by its share, but advice speaks of real time."""
+    seconds = {n: getattr(gpu, n) for n in ("held_s", "busy_s", "idle_s", "unmeasured_s")}
+    return replace(gpu, **{name: value and value / share for name, value in seconds.items()})
 
 
 def _is_well_measured(gpu: GpuUse) -> bool:
