@@ -53,7 +53,9 @@ def run(node: Node | None) -> None:
     peer.communicate()
     if ours.wait() or peer.returncode:
         raise RuntimeError("a meter failed")
-    for name, seconds, size in zip(("gpurail", "nvitop, each second"), used, sizes, strict=False):
+    for name, seconds, size in zip(
+        ("gpurail", "nvitop, each second"), used, sizes[:2], strict=True
+    ):
         print(f"  {name:22}{seconds / MEASURE_S:7.2%} of a core{size >> 20:6} MiB")
     verdict("against nvitop", used[0] / used[1], 0.1)
     print(f"  {'gpustat -i 1':39}{sizes[2] >> 20:6} MiB")

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from gpurail.api.arguments import Machines, Path, as_words, checked, log, machine_names
 from gpurail.base.config import Visible, load_settings
+from gpurail.base.text import listed
 from gpurail.broker.messages import QueuedJob
 from gpurail.placement.request import Request, texts
 from gpurail.schedulers import engine
 from gpurail.schedulers.directory import Directory
-from gpurail.schedulers.spec import JobSpec, job_ids, parse_limit, with_defaults
+from gpurail.schedulers.spec import JobSpec, parse_limit, with_defaults
 
 JobName = str | int
 
@@ -52,7 +53,7 @@ def submit(
         limit_s=parse_limit(time),
         priority=priority,
         retries=retries,
-        after=job_ids(after),
+        after=listed(after),
         preemptible=preemptible,
         elastic=elastic,
         nodes=nodes,
@@ -83,7 +84,7 @@ def logs(
 
 
 def wait(*ids: JobName, on: str | None = None, machine: Machines | None = None) -> int:
-    """For these jobs, or all yours. Gives the exit status of the first that did not succeed."""
+    """For these jobs, or your recent ones. Gives the status of the first that did not succeed."""
     return engine.exit_status(_directory(on, machine).wait(list(map(str, ids))))
 
 

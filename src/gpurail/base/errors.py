@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-OWN_FAILURE = (
-    125  # the exit status where any other could be the job's own, as with `env` and Docker
-)
+# The exit status where any other could be the job's own, as with `env` and Docker.
+OWN_FAILURE = 125
 # For those who come with an engine's words.
 _OUR_WORDS = {
     **dict.fromkeys(("partition", "p"), "queue"),

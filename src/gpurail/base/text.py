@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 
 from gpurail.base.errors import InputError
 
@@ -68,6 +69,12 @@ def printable(text: str) -> str:
 def storable(text: str) -> str:
     """`text` without the lone surrogates that stand for undecodable bytes in arguments."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def listed(values: str | int | Sequence[str | int]) -> list[str]:
+    """Each value may itself be a list, with commas or spaces."""
+    text = str(values) if isinstance(values, str | int) else ",".join(map(str, values))
+    return text.replace(",", " ").split()
 
 
 def plural(count: int, noun: str) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from gpurail.base.config import load_settings
 from gpurail.base.errors import InputError
+from gpurail.base.text import listed
 from gpurail.cli.options import Parser, users_environment
 from gpurail.cli.output import emit, emit_bytes, say
 from gpurail.placement.request import Request
 from gpurail.schedulers import engine
 from gpurail.schedulers.profiles import ENGINES
-from gpurail.schedulers.spec import JobSpec, job_ids, parse_limit, parse_variables, with_defaults
+from gpurail.schedulers.spec import JobSpec, parse_limit, parse_variables, with_defaults
 
 _DESCRIPTION = """\
 Queue a command, here or on a cluster, and print its id. It later runs bound and
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
         options=flags.options or (),
         request=Request(**{name: getattr(flags, name) for name in Request.__struct_fields__}),
         limit_s=parse_limit(flags.time),
-        after=job_ids(flags.after),
+        after=listed(flags.after),
         **{name: getattr(flags, name) for name in (*as_given, "queue", "qos", "image", "bare")},
     )
     profile = engine.choose(flags.on, settings)

@@ -15,7 +15,7 @@ def main(arguments: Sequence[str]) -> int:
     description = "Wait for jobs to end, and exit as the first of them that failed."
     parser = Parser("wait", "[ID...]", description, "  gpurail wait 12\n  gpurail wait")
     parser.add_argument(
-        "ids", metavar="ID", nargs="*", default=[], help="default: all that you sent"
+        "ids", metavar="ID", nargs="*", default=[], help="default: those under way, and your last"
     )
     parser.add_jobs_filter()
     flags = parser.read(arguments)

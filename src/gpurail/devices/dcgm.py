@@ -220,8 +220,9 @@ def _sweep() -> None:
 
 
 def _discard(labels: Sequence[str], group: str | None) -> None:
-    for words in [("stats", "-r", label) for label in labels] + (
-        [("group", "-d", group or "")] if group else []
-    ):
+    commands = [("stats", "-r", label) for label in labels]
+    if group:
+        commands.append(("group", "-d", group))
+    for words in commands:
         with contextlib.suppress(DcgmError):
             _dcgmi(*words)

@@ -8,6 +8,7 @@ from msgspec.structs import force_setattr
 
 from gpurail.base.errors import InputError
 from gpurail.base.shell import as_options
+from gpurail.base.text import listed
 from gpurail.base.units import parse_quantity
 from gpurail.placement.constraints import (
     Constraint,
@@ -143,8 +144,7 @@ def _count(value: float | str | None) -> tuple[int, int] | None:
 
 
 def _names(value: int | str | Sequence[int | str]) -> tuple[str, ...]:
-    text = str(value) if isinstance(value, int | str) else ",".join(map(str, value))
-    names = text.replace(",", " ").split()
+    names = listed(value)
     if isinstance(value, str) and not names:
         raise InputError("--gpu-ids is empty. Give indices, UUIDs or PCI addresses, such as 0,2.")
     return tuple(names)

@@ -85,13 +85,13 @@ class Directory:
 
     def _resolve(self, text: str) -> tuple[Site | None, str]:
         """`ENGINE:CLUSTER:ID`, of which users may leave out the cluster, or all but the id."""
-        text = self._last() if text == "last" else str(text).strip()
+        text = self._last() if text == "last" else text.strip()
         *start, native = text.split(":", 2)
         if (start and start[0] not in ENGINES) or not native:
             raise InputError(f"'{printable(text[:80])}' is no job's id. `gpurail jobs` lists them.")
         name = start[0] if start else self._usual.engine if self._is_named else None
         if name == "local":
-            return _LOCAL, text if start else native
+            return _LOCAL, text
         held = {
             each.site: each.id.split(":", 2)[2]
             for each in self._tickets
@@ -116,10 +116,10 @@ class Directory:
         return Site(name, start[1] if is_told else here.cluster, here.place), native
 
     def _last(self) -> str:
-        own = (job for job in self.jobs() if job.user == user_name())
-        if not (last := max(reversed(list(own)), key=lambda job: job.submit or 0, default=None)):
+        user = user_name()
+        if not (own := [job for job in self.jobs() if job.user == user]):
             raise InputError("you have no job yet. Queue one with: gpurail submit -- COMMAND")
-        return last.id
+        return sorted(own, key=lambda job: job.submit or 0)[-1].id
 
     def _engine(self, site: Site | None) -> Engine:
         if site not in self._engines:

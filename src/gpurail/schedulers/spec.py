@@ -108,12 +108,6 @@ def with_defaults(spec: JobSpec, profile: Profile, settings: Settings) -> JobSpe
         raise InputError(f"in the profile, {error}") from None
 
 
-def job_ids(values: str | int | Sequence[str | int]) -> list[str]:
-    """Each may be a list of them, with commas or spaces."""
-    text = str(values) if isinstance(values, str | int) else ",".join(map(str, values))
-    return text.replace(",", " ").split()
-
-
 def parse_variables(entries: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
     """`NAME=VALUE`, or `NAME` for the value that it has now."""
     if unset := next((each for each in entries if "=" not in each and each not in environ), None):

@@ -17,13 +17,12 @@ _MAY_BE_A_PART = re.compile(r"^(?:for|while|until|if|case|do|done|then|else|fi)\
 
 def read(path: str) -> list[list[str]]:
     """Blank lines and comments are no commands, and `\\` joins two lines."""
-    commands, pending = [], ""
+    commands, parts = [], []
     for number, part in enumerate([*read_text(path, 16 << 20).split("\n"), ""], 1):
-        pending += part
-        if pending.rstrip().endswith("\\"):
-            pending = pending.rstrip()[:-1]
+        if (bare := part.rstrip()).endswith("\\"):
+            parts.append(bare[:-1])
             continue
-        line, pending = pending.strip().removeprefix("$ "), ""
+        line, parts = "".join([*parts, part]).strip().removeprefix("$ "), []
         if not line or line.startswith("#"):
             continue
         line = os.fsdecode(line.encode())  # whatever the locale is

@@ -158,12 +158,14 @@ class Kubernetes:
             for pod in pods
             if pod["spec"].get("nodeName") and pod.get("status", {}).get("phase") == "Pending"
         }
+        if not starting:
+            return {}
         with contextlib.suppress(SchedulerError):
             which = "involvedObject.kind=Pod,type=Warning"
-            events = starting and self.client.items(self._path("v1", "events"), fieldSelector=which)
+            events = self.client.items(self._path("v1", "events"), fieldSelector=which)
             return {
                 starting[uid]: each["message"]
-                for each in events or ()
+                for each in events
                 if (uid := each["involvedObject"].get("uid")) in starting
                 and each.get("reason") != "FailedScheduling"
             }

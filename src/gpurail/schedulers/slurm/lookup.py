@@ -12,12 +12,19 @@ _HOLDING = ("RUNNING", "SUSPENDED", "CONFIGURING", "COMPLETING", "STOPPED", "SIG
 
 
 class Component(NamedTuple):
-    """A job, or one part of a heterogeneous one. `gpus` counts them on each node that has any."""
+    """A job, or one part of a heterogeneous one. `gres` is what it holds on each node."""
 
     id: str
-    gpus: dict[str, int]
+    gres: dict[str, str]
     limit_s: int | None
     memory_bytes: dict[str, int]  # on every node; 0 where Slurm does not count it
+
+    @property
+    def gpus(self) -> dict[str, int]:
+        """On each node that has any."""
+        entry = r"(?:^|,)gpu(?::[^,(]+)?:([0-9]+)\("
+        counts = {node: sum(map(int, re.findall(entry, held))) for node, held in self.gres.items()}
+        return {node: count for node, count in counts.items() if count}
 
 
 def version() -> tuple[int, ...]:
@@ -28,7 +35,7 @@ def version() -> tuple[int, ...]:
 def components(job: str, *, heterogeneous: bool) -> list[Component]:
     text = run(("scontrol", "--details", "show", "job", job), _PATIENCE_S)
     found = [
-        Component(block[1], _gpus(block[2]), _limit(block[2]), _memory(block[2]))
+        Component(block[1], _gres(block[2]), _limit(block[2]), _memory(block[2]))
         for block in re.finditer(r"(?ms)^JobId=([0-9]+) (.*?)(?=^JobId=|\Z)", text)
     ]
     # The id of an array's last task is also the array's, and so lists all the other tasks.
@@ -55,12 +62,15 @@ def setting(name: str) -> str:
     return ",".join(re.findall(rf"(?m)^{name}(?:\[[0-9]+\])? *= (.*)$", text))
 
 
-def _gpus(block: str) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for nodes, resources in re.findall(r"(?m)^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", block):
-        if count := sum(map(int, re.findall(r"(?:^|,)gpu(?::[^,(]+)?:([0-9]+)\(", resources))):
-            counts |= dict.fromkeys(expand_hostlist(nodes), count)
-    return counts
+def gres_of(node: str) -> str:
+    """All that it has."""
+    text = run(("scontrol", "show", "node", node), _PATIENCE_S)
+    return "".join(re.findall(r"(?m)^ +Gres=(\S*)", text))
+
+
+def _gres(block: str) -> dict[str, str]:
+    rows = re.findall(r"(?m)^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S*)", block)
+    return {node: held for nodes, held in rows for node in expand_hostlist(nodes)}
 
 
 def _memory(block: str) -> dict[str, int]:

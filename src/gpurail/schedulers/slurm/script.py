@@ -1,7 +1,6 @@
 """An order as an sbatch script."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,9 +9,9 @@ from gpurail.base.shell import bash_line
 from gpurail.base.units import MIB
 from gpurail.schedulers import batch, models
 from gpurail.schedulers.order import Order
+from gpurail.schedulers.slurm.values import parse_gres
 
 SINFO = ("sinfo", "--noheader", "--all", "--Format=Partition:|,Gres:|,Features:|")
-_GRES = re.compile(r"(?:^|,)(gpu|shard)(?::([^:,(]+))?:([0-9]{1,6})(?![^,(])")
 
 
 class Kind(NamedTuple):
@@ -28,9 +27,7 @@ def kinds(sinfo: str, queue: str | None) -> list[Kind]:
     """Those with GPUs, in the partitions that the job would go to."""
     found = []
     for partition, gres, features, *_ in (line.split("|") for line in sinfo.split() if "|" in line):
-        listed = _GRES.findall(re.sub(r"\([^)]*\)", "", gres))
-        gpus = {kind: int(count) for name, kind, count in listed if name == "gpu"}
-        shards = sum(int(count) for name, _, count in listed if name == "shard")
+        gpus, shards = parse_gres(gres)
         is_meant = partition.rstrip("*") in queue.split(",") if queue else partition.endswith("*")
         if gpus and is_meant:
             found.append(Kind(partition, gpus, shards, tuple(features.split(","))))

@@ -55,3 +55,11 @@ def parse_gpus(text: str) -> Gpus:
     found = re.findall(r"gres/([^=,]{1,200})=([0-9]{1,9})", text)
     found = found or re.findall(r"(?:^|,)(gpu(?::[^,:]{1,200})?):([0-9]{1,9})(?:$|[,(])", text)
     return count_gpus((name, int(count)) for name, count in found)
+
+
+def parse_gres(text: str) -> tuple[dict[str, int], int]:
+    """From `gpu:a100:4(S:0),shard:16`: the GPUs by type, and the count of shards."""
+    entry = r"(?:^|,)(gpu|shard)(?::([^:,(]+))?:([0-9]{1,6})(?![^,(])"
+    listed = re.findall(entry, re.sub(r"\([^)]*\)", "", text))
+    gpus = {kind: int(count) for name, kind, count in listed if name == "gpu"}
+    return gpus, sum(int(count) for name, _, count in listed if name == "shard")
